@@ -1,0 +1,1 @@
+"""Decides where each weight lives. Nothing here moves a byte."""
