@@ -1,0 +1,39 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+TORCH := torch==2.13.0
+
+.PHONY: test test-gpu lint demo bench bench-large bench-gpu
+
+test: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest $(ARGS)
+
+test-gpu: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest -m gpu --device cuda $(ARGS)
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+demo: $(VENV)/.installed-transformers
+	$(BIN)/outsize run HuggingFaceTB/SmolLM2-1.7B-Instruct --max-memory 1GB \
+		--prompt "Explain in two sentences why the sky is blue." $(ARGS)
+
+bench: $(VENV)/.installed-bench
+	$(BIN)/python -m benchmarks.cpu $(ARGS)
+
+bench-large: $(VENV)/.installed-bench
+	$(BIN)/python -m benchmarks.cpu large
+
+bench-gpu: $(VENV)/.installed-bench
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
+
+# pip is the last thing that venv writes, so a set-up that was interrupted starts again.
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+# One stamp for each extra in pyproject.toml.
+$(VENV)/.installed-%: pyproject.toml | $(BIN)/pip
+	$(BIN)/python -m pip install --disable-pip-version-check "$(TORCH)" --editable ".[$*]"
+	touch $@
