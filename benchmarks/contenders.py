@@ -1,0 +1,82 @@
+"""How each contender loads a model. Constructing one does its imports, so that `load` can be timed without them."""
+
+import importlib
+from abc import ABC, abstractmethod
+from pathlib import Path
+
+import torch
+import transformers
+from transformers import PreTrainedModel
+
+from . import groups
+from .cases import Figures, Job
+
+
+class Contender(ABC):
+    def __init__(self, job: Job, offload_folder: Path) -> None:
+        self.job = job
+        self.offload_folder = offload_folder
+        self.dtype = getattr(torch, job.dtype)
+        self.max_memory = dict(job.budget)
+        # transformers imports a model's module on first use.
+        self.model_class = getattr(transformers, transformers.AutoConfig.from_pretrained(job.folder).architectures[0])
+
+    @abstractmethod
+    def load(self) -> PreTrainedModel: ...
+
+    def counters(self, model: PreTrainedModel) -> Figures:
+        """Running totals, from the contenders that keep any."""
+        return {}
+
+    def from_pretrained(self, **options: object) -> PreTrainedModel:
+        return self.model_class.from_pretrained(self.job.folder, dtype=self.dtype, **options)
+
+
+class Loaded(Contender):
+    def load(self) -> PreTrainedModel:
+        if self.job.device != "cpu":
+            return self.from_pretrained(device_map=self.job.device)
+        model = self.from_pretrained()
+        for parameter in model.parameters():
+            parameter.data = parameter.data.clone()  # transformers leaves them as mappings of the file.
+        return model
+
+
+class Accelerate(Contender):
+    def __init__(self, job: Job, offload_folder: Path) -> None:
+        super().__init__(job, offload_folder)
+        importlib.import_module("accelerate")
+
+    def load(self) -> PreTrainedModel:
+        return self.from_pretrained(device_map="auto", max_memory=self.max_memory, offload_folder=self.offload_folder)
+
+
+class Groups(Contender):
+    def load(self) -> PreTrainedModel:
+        model = self.from_pretrained()
+        groups.offload(model, model.model.layers, self.job.device, self.max_memory[self.job.device])
+        return model
+
+
+class Outsize(Contender):
+    def __init__(self, job: Job, offload_folder: Path) -> None:
+        super().__init__(job, offload_folder)
+        self.outsize = importlib.import_module("outsize")
+
+    def load(self) -> PreTrainedModel:
+        placement = {"max_memory": self.max_memory} if self.max_memory else {"device_map": self.job.device}
+        return self.outsize.from_pretrained(str(self.job.folder), dtype=self.dtype, **placement)
+
+    def counters(self, model: PreTrainedModel) -> Figures:
+        if not self.max_memory:
+            return {}
+        stats = self.outsize.stats(model)
+        return {"read_bytes": stats.bytes_read, "copy_bytes": stats.bytes_copied, "stall_seconds": stats.stall_seconds}
+
+
+CONTENDERS: dict[str, type[Contender]] = {
+    "loaded": Loaded,
+    "accelerate": Accelerate,
+    "groups": Groups,
+    "outsize": Outsize,
+}

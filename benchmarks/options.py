@@ -1,0 +1,62 @@
+"""The command line that both benchmarks share."""
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+from .llama import Llama
+
+
+class Options(argparse.Namespace):
+    cases: list[str]
+    contenders: list[str]
+    rounds: int
+    layers: int
+    timeout: float
+    scratch: Path
+    json: Path | None
+
+
+def parser_for(
+    description: str, cases: Collection[str], contenders: Sequence[str], timeout: float
+) -> argparse.ArgumentParser:
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    add = parser.add_argument
+    add("cases", nargs="*", metavar="CASE", type=lambda name: _one_of(cases, name), help=", ".join(cases))
+    add(
+        "--contenders",
+        type=lambda names: [_one_of(contenders, name) for name in names.split(",")],
+        default=",".join(contenders),
+        help="which to run",
+    )
+    add("--rounds", type=_positive, default=1, help="turns for each contender, of which the median counts")
+    add("--layers", type=_positive, default=Llama.layers, help="of the generated Llama; its budgets scale with it")
+    add("--timeout", type=float, default=timeout, help="seconds for one turn")
+    # Not the system's temporary folder, which is often in RAM.
+    add("--scratch", type=Path, default=cache / "outsize-benchmarks", help="folder on a real disk for generated files")
+    add("--json", type=Path, help="file for every figure, rewritten after each case")
+    return parser
+
+
+def parse(parser: argparse.ArgumentParser) -> Options:
+    options = parser.parse_args(namespace=Options())
+    options.scratch.mkdir(parents=True, exist_ok=True)
+    # Unwinding ends the running contender and removes the generated files.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    return options
+
+
+def _one_of(choices: Collection[str], name: str) -> str:
+    if name not in choices:
+        raise argparse.ArgumentTypeError(f"{name!r} is not one of {', '.join(choices)}")
+    return name
+
+
+def _positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text} is less than 1")
+    return int(text)

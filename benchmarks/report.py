@@ -1,0 +1,124 @@
+"""Prints figures as they arrive, and the table of ratios and targets at the end."""
+
+import json
+import statistics
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict
+from pathlib import Path
+
+from .cases import GB, MB, Case, Figures, Ratio, Result
+
+HEADER = ("case", "measure", "Outsize", "against", "ratio", "target", "verdict")
+OWNERS = {
+    "loaded": "fully loaded",
+    "accelerate": "Accelerate",
+    "groups": "group offloading",
+    "llamacpp": "llama.cpp",
+    "outsize": "Outsize",
+}
+PEAKS = ("_host_bytes", "_gpu_bytes")
+STARTED = time.monotonic()
+
+Row = tuple[str, ...]
+
+
+def log(message: str) -> None:
+    print(f"[{time.monotonic() - STARTED:4.0f} s] {message}", flush=True)
+
+
+def collect(results: Iterable[Result]) -> Result:
+    total = Result()
+    for result in results:
+        total.update(result)
+        for failure in result.failures:
+            log(f"  FAILED {failure}")
+        if result.figures:
+            owner = next(iter(result.figures)).partition(".")[0]
+            shown = [f"{_label(name)} {_amount(name, value)}" for name, value in result.figures.items() if value]
+            log(f"  {owner}: {', '.join(shown)}")
+    return total
+
+
+class Report:
+    def __init__(self, json_path: Path | None) -> None:
+        self.json_path = json_path
+        self.rows: list[Row] = []
+        self.records: dict[str, object] = {}
+        self.sound = True
+
+    def add(self, case: Case, rounds: list[Result]) -> None:
+        figures = _over_rounds(rounds)
+        rows = [_ratio_row(ratio, figures) for ratio in case.ratios if {ratio.ours, ratio.theirs} <= figures.keys()]
+        rows += _token_rows(rounds)
+        rows += [(failure, "", "", "", "", "FAILED") for result in rounds for failure in result.failures]
+        self.sound &= all(row[-1] not in ("DIFFERENT", "FAILED") for row in rows)
+        self.rows += [(case.name, *row) for row in rows]
+        self.records[case.name] = {
+            "title": case.title,
+            "figures": figures,
+            "table": [dict(zip(HEADER[1:], row, strict=True)) for row in rows],
+            "rounds": [asdict(result) for result in rounds],
+        }
+        if self.json_path:
+            self.json_path.write_text(json.dumps(self.records, indent=1))
+
+    def finish(self) -> int:
+        """Prints the table and returns the exit status. A missed target is a finding; a wrong token is an error."""
+        widths = [max(map(len, column)) for column in zip(HEADER, *self.rows, strict=True)]
+        print()
+        for row in (HEADER, ["-" * width for width in widths], *self.rows):
+            print(f"| {' | '.join(map(str.ljust, row, widths))} |", flush=True)
+        return 0 if self.sound else 1
+
+
+def _over_rounds(rounds: list[Result]) -> Figures:
+    values: dict[str, list[float]] = {}
+    for result in rounds:
+        for name, value in result.figures.items():
+            values.setdefault(name, []).append(value)
+    # A budget has to hold in every round.
+    return {name: max(each) if name.endswith(PEAKS) else statistics.median(each) for name, each in values.items()}
+
+
+def _ratio_row(ratio: Ratio, figures: Figures) -> Row:
+    ours, theirs = figures[ratio.ours], figures[ratio.theirs]
+    value = theirs / ours if ratio.speedup else ours / theirs
+    target = verdict = ""
+    if ratio.at_least is not None:
+        target, verdict = f">= {ratio.at_least:g}", "met" if value >= ratio.at_least else "MISSED"
+    elif ratio.at_most is not None:
+        target, verdict = f"<= {ratio.at_most:g}", "met" if value <= ratio.at_most else "MISSED"
+    against = f"{_owner(ratio.theirs)} {_amount(ratio.theirs, theirs)}"
+    return ratio.label, _amount(ratio.ours, ours), against, f"{value:.2f}", target, verdict
+
+
+def _token_rows(rounds: list[Result]) -> Iterator[Row]:
+    """Slow contenders make fewer tokens, so each is compared as far as both go."""
+    tokens = {name: steps for result in rounds for name, steps in result.tokens.items()}
+    for name in tokens:
+        workload = name.partition(".")[2]
+        reference = next((key for key in (f"loaded.{workload}", f"accelerate.{workload}") if key in tokens), name)
+        if reference == name:
+            continue
+        runs = [result.tokens[name] for result in rounds if name in result.tokens]
+        same = all(ours == theirs for run in runs for ours, theirs in zip(run, tokens[reference], strict=False))
+        verdict = "same" if same else "DIFFERENT"
+        yield f"{workload} tokens of {_owner(name)}", "", _owner(reference), "", "same", verdict
+
+
+def _owner(name: str) -> str:
+    owner = name.partition(".")[0]
+    return OWNERS.get(owner, owner)
+
+
+def _label(name: str) -> str:
+    return name.partition(".")[2].removesuffix("_seconds").replace("_", " ")
+
+
+def _amount(name: str, value: float) -> str:
+    if name.endswith("_rate"):
+        return f"{value / GB:.2f} GB/s"
+    if name.endswith("_bytes"):
+        return f"{value / MB:,.0f} MB"
+    return f"{value * 1000:.1f} ms" if value < 1 else f"{value:.2f} s"

@@ -1,0 +1,47 @@
+"""Gives each contender its turn, with the page cache in the state that its job asks for."""
+
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from . import disk, pagecache
+from .cases import Case, Job, Result
+from .options import Options
+from .process import isolated
+from .report import collect, log
+
+
+class Runner:
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self._done: dict[tuple[Job, int], Result] = {}  # Cases that share a job share its process.
+
+    def run(self, case: Case) -> list[Result]:
+        """One result per round. Contenders alternate, so that a slow spell of the machine falls on all of them."""
+        log(f"{case.name}: {case.title}")
+        jobs = [job for job in case.jobs if job.contender in self.options.contenders]
+        rounds = [Result(dict(case.limits)) for _ in range(self.options.rounds)]
+        for number, result in enumerate(rounds):
+            for job in jobs:
+                if (job, number) not in self._done:
+                    self._done[job, number] = collect(self._turn(job))
+                result.update(self._done[job, number])
+        return rounds
+
+    def _turn(self, job: Job) -> Iterator[Result]:
+        files = pagecache.weight_files(job.folder)
+        if job.cache == "warm":
+            pagecache.fill(files)
+        else:
+            pagecache.evict(files)
+            if job.contender == "outsize":  # A disk's speed drifts, so it is measured beside the turn that it judges.
+                yield _disk_limit(files)
+        with tempfile.TemporaryDirectory(dir=self.options.scratch) as offload_folder:
+            yield from isolated(job.contender, "worker:run", job, Path(offload_folder), timeout=self.options.timeout)
+
+
+def _disk_limit(files: list[Path]) -> Result:
+    try:
+        return Result({"limit.disk_rate": disk.direct_read_rate(files)})
+    except OSError as error:
+        return Result(failures=[f"direct reads: {error}"])

@@ -1,0 +1,68 @@
+"""Runs one job, in the contender's own process."""
+
+import functools
+import resource
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+import torch
+import transformers
+
+from . import pagecache
+from .cases import Device, Figures, Job, Result
+from .contenders import CONTENDERS
+from .steps import StepTimer
+
+
+def run(job: Job, offload_folder: Path) -> Iterator[Result]:
+    """Yields after loading and after each workload, so that a late failure keeps the earlier figures."""
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    contender = CONTENDERS[job.contender](job, offload_folder)
+    if job.device != "cpu":
+        _start_cuda(job.device)
+    baseline = psutil.Process().memory_info().rss
+
+    start = time.perf_counter()
+    model = contender.load()
+    if job.device != "cpu":
+        torch.cuda.synchronize(job.device)
+    load_seconds = time.perf_counter() - start
+    yield Result({f"{job.contender}.load_seconds": load_seconds})
+
+    pagecache.flush(pagecache.weight_files(offload_folder))
+    cold_files = pagecache.weight_files(job.folder, offload_folder) if job.cache == "cold" else []
+    for workload in job.workloads:
+        timer = StepTimer(cold_files, functools.partial(contender.counters, model))
+        timer.run(model, workload, job.device)
+        name = f"{job.contender}.{workload.name}"
+        figures = {f"{name}_{what}": value for what, value in (timer.steady_step() | _peaks(job, baseline)).items()}
+        if workload is job.workloads[0]:
+            figures[f"{job.contender}.first_token_seconds"] = load_seconds + timer.steps[0]["seconds"]
+        yield Result(figures, {name: timer.tokens})
+
+
+def _start_cuda(device: Device) -> None:
+    """The context and the kernel libraries are the same cost for every contender, in time and in RAM."""
+    sample = torch.ones(1, 8, 128, 128, dtype=torch.bfloat16, device=device)
+    torch.nn.functional.linear(sample, sample[0, 0])
+    torch.nn.functional.scaled_dot_product_attention(sample, sample, sample, is_causal=True)
+    torch.cuda.synchronize(device)
+
+
+def _peaks(job: Job, baseline: int) -> Figures:
+    """Since the process started, so loading counts."""
+    peaks: Figures = {"host_bytes": _peak_rss() - baseline}
+    if job.device != "cpu":
+        peaks["gpu_bytes"] = torch.cuda.max_memory_reserved(job.device)
+    return peaks
+
+
+def _peak_rss() -> int:
+    for line in Path("/proc/self/status").read_text().splitlines():
+        if line.startswith("VmHWM:"):
+            return int(line.split()[1]) * 1024
+    # Some sandboxes have only this one, which can also hold the parent's peak.
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
