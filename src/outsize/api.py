@@ -1,0 +1,114 @@
+"""The public functions. docs/api.md describes their arguments."""
+
+import os
+from collections.abc import Container
+from typing import Any, TypeVar, Unpack
+
+import torch
+from torch import nn
+
+from outsize.checkpoint.folder import open_checkpoint
+from outsize.checkpoint.matching import match
+from outsize.errors import CheckpointError, OutsizeError
+from outsize.placement import make_plan, place, runtimes_in
+from outsize.planning.inventory import take_inventory
+from outsize.planning.options import Options, Placement
+from outsize.planning.plan import Plan
+from outsize.runtime.runtime import Stats
+
+Model = TypeVar("Model", bound=nn.Module)
+DType = torch.dtype | str | None
+
+
+def from_pretrained(
+    name_or_dir: str | os.PathLike[str], *, model_class: type | None = None, dtype: DType = None, **kwargs: Any
+) -> Any:
+    """Builds and loads a transformers model, in eval mode.
+
+    The placement arguments (`max_memory`, `device_map`, ...) are Outsize's. All others go to transformers.
+    """
+    from outsize.integrations.transformers import build
+
+    options = _take_options(kwargs)
+    model = build(name_or_dir, model_class, _parse_dtype(dtype), kwargs, download=True)
+    place(model, options, {}, {})
+    return model
+
+
+def load(
+    model: Model,
+    checkpoint: str | os.PathLike[str],
+    *,
+    dtype: DType = None,
+    strict: bool = True,
+    **placement: Unpack[Placement],
+) -> Model:
+    """Fills a model, usually one built under `init_empty_weights`, from a safetensors file, index or folder."""
+    options = Options.parse(**placement)
+    dtypes = _cast_floats(model, _parse_dtype(dtype))
+    stored = match(model, open_checkpoint(checkpoint), strict=strict)
+    if strict and (empty := _empty(model, filled=stored)):
+        raise CheckpointError(f"{empty[0]!r} is empty, and no checkpoint stores it. Build it as a real tensor.")
+    place(model, options, stored, dtypes)
+    return model
+
+
+def dispatch(model: Model, **placement: Unpack[Placement]) -> Model:
+    """Places a model that already has its weights."""
+    options = Options.parse(**placement)
+    if empty := _empty(model):
+        raise CheckpointError(f"{empty[0]!r} has no value yet. Fill the model with outsize.load.")
+    place(model, options, {}, {})
+    return model
+
+
+def plan(
+    model_or_name: nn.Module | str | os.PathLike[str], *, dtype: DType = None, probe: bool = True, **kwargs: Any
+) -> Plan:
+    """Says where the weights would go, without reading or downloading any.
+
+    With a name, it takes the same further arguments as `from_pretrained`.
+    """
+    if isinstance(model_or_name, nn.Module):
+        model, options = model_or_name, Options.parse(**kwargs)
+        dtypes = _cast_floats(model, _parse_dtype(dtype))
+    else:
+        from outsize.integrations.transformers import build
+
+        options, dtypes = _take_options(kwargs), {}
+        model = build(model_or_name, kwargs.pop("model_class", None), _parse_dtype(dtype), kwargs, download=False)
+    return make_plan(model, take_inventory(model, options.keep_together, options.preload, dtypes), options, probe=probe)
+
+
+def stats(model: nn.Module) -> Stats:
+    """What the model has read, copied, waited and held since it was loaded."""
+    runtimes = runtimes_in(model)
+    if len(runtimes) != 1:
+        raise OutsizeError(
+            f"stats needs one model that Outsize has placed, and this {type(model).__name__} holds {len(runtimes)}."
+        )
+    return runtimes[0].stats()
+
+
+def _take_options(kwargs: dict[str, Any]) -> Options:
+    return Options.parse(**{name: kwargs.pop(name) for name in Placement.__annotations__ if name in kwargs})
+
+
+def _parse_dtype(dtype: DType) -> torch.dtype | None:
+    if dtype is None or dtype == "auto":
+        return None
+    parsed = getattr(torch, dtype.removeprefix("torch."), None) if isinstance(dtype, str) else dtype
+    if not isinstance(parsed, torch.dtype) or not parsed.is_floating_point:
+        raise OutsizeError(f'dtype={dtype!r} is not a floating-point type, such as torch.bfloat16 or "float32".')
+    return parsed
+
+
+def _cast_floats(model: nn.Module, dtype: torch.dtype | None) -> dict[int, torch.dtype]:
+    """Integers keep their type, and so do 8-bit floats, which mean nothing without their scales."""
+    tensors = (*model.parameters(), *model.buffers())
+    return {id(tensor): dtype for tensor in tensors if dtype and tensor.is_floating_point() and tensor.itemsize > 1}
+
+
+def _empty(model: nn.Module, filled: Container[int] = ()) -> list[str]:
+    tensors = (*model.named_parameters(), *model.named_buffers())
+    return [name for name, tensor in tensors if tensor.is_meta and id(tensor) not in filled]

@@ -1,0 +1,75 @@
+"""A file that weights are read from, for as long as a model lives."""
+
+import os
+import stat
+from pathlib import Path
+
+from outsize.errors import CheckpointError
+
+
+class WeightFile:
+    """A path, and the identity of the file that was there when its header was read.
+
+    No descriptor is kept: a model may have more shards than the process may have open files. Each use opens the file
+    and checks that it is still the same one, so a changed file gives an error and never a wrong number.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path.absolute()
+        try:
+            status = self.path.stat()
+        except OSError as error:
+            raise CheckpointError(f"Cannot open {str(path)!r}: {error.strerror}.") from error
+        if not stat.S_ISREG(status.st_mode):
+            raise CheckpointError(f"{str(path)!r} is not a regular file.")
+        self.size = status.st_size
+        self.owner = status.st_uid
+        self._identity = _identity(status)
+
+    def open(self) -> int:
+        """Returns a descriptor, which the caller closes."""
+        try:
+            descriptor = os.open(self.path, os.O_RDONLY)
+        except OSError as error:
+            raise self._unreadable(error) from error
+        if _identity(os.fstat(descriptor)) != self._identity:
+            os.close(descriptor)
+            raise self._changed()
+        return descriptor
+
+    def read_into(self, descriptor: int, buffer: memoryview, offset: int) -> None:
+        """Fills `buffer`, except for any part that lies past the end of the file."""
+        wanted = min(len(buffer), self.size - offset)
+        done = 0
+        while done < wanted:
+            try:
+                count = os.preadv(descriptor, [buffer[done:]], offset + done)
+            except OSError as error:
+                raise self._unreadable(error) from error
+            if count == 0:
+                raise self._changed()
+            done += count
+        if _identity(os.fstat(descriptor)) != self._identity:
+            raise self._changed()
+
+    def read(self, offset: int, nbytes: int) -> bytearray:
+        buffer = bytearray(nbytes)
+        descriptor = self.open()
+        try:
+            self.read_into(descriptor, memoryview(buffer), offset)
+        finally:
+            os.close(descriptor)
+        return buffer
+
+    def _unreadable(self, error: OSError) -> CheckpointError:
+        return CheckpointError(
+            f"Cannot read {str(self.path)!r}: {error.strerror}. Weights are read in place, so the file must stay "
+            "readable while the model is in use."
+        )
+
+    def _changed(self) -> CheckpointError:
+        return CheckpointError(f"{str(self.path)!r} changed after the model was loaded from it. Load the model again.")
+
+
+def _identity(status: os.stat_result) -> tuple[int, int, int]:
+    return status.st_ino, status.st_size, status.st_mtime_ns

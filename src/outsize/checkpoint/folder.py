@@ -1,0 +1,61 @@
+"""Finds the files of a checkpoint, given a file, an index or a folder."""
+
+import os
+from pathlib import Path, PurePosixPath
+
+from outsize.checkpoint.file import WeightFile
+from outsize.checkpoint.header import parse_object, read_header
+from outsize.checkpoint.source import View
+from outsize.errors import CheckpointError
+
+Checkpoint = dict[str, View]
+
+
+def open_checkpoint(location: str | os.PathLike[str]) -> Checkpoint:
+    """Validates every header, and reads no weights."""
+    path = Path(location).expanduser()
+    if path.is_dir():
+        path = _entry_point(path)
+    if path.suffix != ".json":
+        return read_header(WeightFile(path))
+    checkpoint = {}
+    for shard, names in read_index(path).items():
+        stored = read_header(WeightFile(path.parent / shard))
+        if absent := [name for name in names if name not in stored]:
+            raise CheckpointError(f"{str(path)!r} says that {shard!r} holds {absent[0]!r}, but it does not.")
+        # Where two shards hold one name, the index decides.
+        checkpoint.update({name: view for name, view in stored.items() if name not in checkpoint})
+        checkpoint.update({name: stored[name] for name in names})
+    return checkpoint
+
+
+def read_index(path: Path) -> dict[str, list[str]]:
+    """Maps each shard's name, relative to the index's folder, to the weights that it should hold."""
+    file = WeightFile(path)
+    weight_map = parse_object(file, 0, file.size).get("weight_map")
+    if not isinstance(weight_map, dict) or not all(isinstance(shard, str) for shard in weight_map.values()):
+        raise CheckpointError(f"{str(path)!r} is not a checkpoint index: it has no weight_map of names to files.")
+    shards: dict[str, list[str]] = {}
+    for name, shard in weight_map.items():
+        shards.setdefault(shard, []).append(name)
+    for shard in shards:
+        require_inside_folder(shard, named_by=str(path))
+    return shards
+
+
+def require_inside_folder(name: str, named_by: str) -> None:
+    # The name is judged, not where it resolves to: the hub's cache is made of links that lead out of the folder.
+    path = PurePosixPath(name)
+    if path.is_absolute() or ".." in path.parts or not name.isprintable():
+        raise CheckpointError(f"{named_by!r} names {name!r}, which is not a file inside its folder.")
+
+
+def _entry_point(folder: Path) -> Path:
+    for pattern in ("model.safetensors", "model.safetensors.index.json", "*.safetensors.index*.json", "*.safetensors"):
+        found = sorted(path for path in folder.glob(pattern) if not path.name.startswith("."))
+        if len(found) == 1:
+            return found[0]
+        if found:
+            names = ", ".join(repr(path.name) for path in found[:5])
+            raise CheckpointError(f"{str(folder)!r} holds several checkpoints ({names}). Pass the one to load.")
+    raise CheckpointError(f"{str(folder)!r} holds no safetensors file, the only format that Outsize reads.")

@@ -1,0 +1,267 @@
+"""Recipes for a tensor's storage: which bytes to read, and how to cast and arrange them.
+
+A `Source` is a flat run of elements made of segments. Slicing, casting and joining sources only rewrites that list, so
+any part of a converted weight can be produced on demand, in bounded memory.
+"""
+
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import accumulate
+from math import prod
+from typing import NamedTuple
+
+import torch
+
+from outsize.checkpoint.file import WeightFile
+from outsize.checkpoint.layout import Layout
+
+# Shorter runs are cheaper to rearrange in memory than to read one by one.
+SHORTEST_RUN_BYTES = 64 * 1024
+
+
+class Scratch(NamedTuple):
+    """A way to read up to `nbytes` at a time. Each read may overwrite the one before."""
+
+    read: Callable[[WeightFile, int, int], torch.Tensor]
+    nbytes: int
+
+
+def _read_buffered(file: WeightFile, offset: int, nbytes: int) -> torch.Tensor:
+    return torch.frombuffer(file.read(offset, nbytes), dtype=torch.uint8)
+
+
+BUFFERED = Scratch(_read_buffered, 4 * 1024 * 1024)
+
+
+class FileRange(NamedTuple):
+    """Elements that lie in a file as `dtypes[0]`, and are cast to each later type in turn."""
+
+    file: WeightFile
+    offset: int
+    numel: int
+    dtypes: tuple[torch.dtype, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.dtypes[0].itemsize
+
+    def slice(self, start: int, stop: int) -> "list[Segment]":
+        return [FileRange(self.file, self.offset + start * self.dtypes[0].itemsize, stop - start, self.dtypes)]
+
+    def cast(self, dtype: torch.dtype) -> "Segment":
+        return self._replace(dtypes=(*self.dtypes, dtype))
+
+    def fill(self, out: torch.Tensor, scratch: Scratch) -> None:
+        itemsize = self.dtypes[0].itemsize
+        step = scratch.nbytes // itemsize
+        for start in range(0, self.numel, step):
+            count = min(step, self.numel - start)
+            stored = scratch.read(self.file, self.offset + start * itemsize, count * itemsize)
+            _convert(stored.view(self.dtypes[0]), self.dtypes, out[start : start + count])
+
+
+class InMemory(NamedTuple):
+    """Elements in host memory, cast to each of `dtypes` in turn."""
+
+    elements: torch.Tensor
+    dtypes: tuple[torch.dtype, ...]
+
+    @property
+    def numel(self) -> int:
+        return self.elements.numel()
+
+    def slice(self, start: int, stop: int) -> "list[Segment]":
+        return [InMemory(self.elements[start:stop], self.dtypes)]
+
+    def cast(self, dtype: torch.dtype) -> "Segment":
+        return self._replace(dtypes=(*self.dtypes, dtype))
+
+    def fill(self, out: torch.Tensor, scratch: Scratch) -> None:
+        _convert(self.elements, self.dtypes, out)
+
+
+class Gathered(NamedTuple):
+    """Strided views, joined along `dim` and laid out contiguously."""
+
+    parts: "tuple[View, ...]"
+    dim: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        first = self.parts[0].layout.shape
+        return (*first[: self.dim], sum(part.layout.shape[self.dim] for part in self.parts), *first[self.dim + 1 :])
+
+    @property
+    def numel(self) -> int:
+        return prod(self.shape)
+
+    def slice(self, start: int, stop: int) -> "list[Segment]":
+        width = prod(self.shape[1:])
+        segments: list[Segment] = []
+        while start < stop:
+            row, skip = divmod(start, width)
+            rows = 0 if skip else (stop - start) // width
+            if rows:
+                narrowed = tuple(View(part.source, part.layout.narrow(0, row, rows)) for part in self.parts)
+                segments.append(Gathered(narrowed, self.dim))
+                start += rows * width
+            else:
+                count = min(width - skip, stop - start)
+                segments += _join_row(self.parts, self.dim, row).slice(skip, skip + count).segments
+                start += count
+        return segments
+
+    def cast(self, dtype: torch.dtype) -> "Segment":
+        return Gathered(tuple(View(part.source.cast(dtype), part.layout) for part in self.parts), self.dim)
+
+    def fill(self, out: torch.Tensor, scratch: Scratch) -> None:
+        targets = out.view(self.shape).split([part.layout.shape[self.dim] for part in self.parts], self.dim)
+        for part, target in zip(self.parts, targets, strict=True):
+            part.copy_to(target, scratch)
+
+
+Segment = FileRange | InMemory | Gathered
+
+
+class Source:
+    """A flat run of elements of one type. Immutable."""
+
+    __slots__ = ("_starts", "dtype", "nbytes", "numel", "segments")
+
+    def __init__(self, dtype: torch.dtype, segments: Iterable[Segment]) -> None:
+        self.dtype = dtype
+        self.segments = tuple(segment for segment in segments if segment.numel)
+        self._starts = tuple(accumulate((segment.numel for segment in self.segments), initial=0))
+        self.numel = self._starts[-1]
+        self.nbytes = self.numel * dtype.itemsize
+
+    @staticmethod
+    def in_file(file: WeightFile, offset: int, numel: int, dtype: torch.dtype) -> "Source":
+        return Source(dtype, [FileRange(file, offset, numel, (dtype,))])
+
+    @staticmethod
+    def in_memory(elements: torch.Tensor) -> "Source":
+        return Source(elements.dtype, [InMemory(elements, (elements.dtype,))])
+
+    @property
+    def verbatim(self) -> FileRange | InMemory | None:
+        """The one place that holds these bytes exactly as they are needed, if there is one."""
+        if len(self.segments) == 1 and not isinstance(only := self.segments[0], Gathered) and len(only.dtypes) == 1:
+            return only
+        return None
+
+    def leaves(self) -> Iterator[FileRange | InMemory]:
+        for segment in self.segments:
+            if isinstance(segment, Gathered):
+                for part in segment.parts:
+                    yield from part.compact().source.leaves()
+            else:
+                yield segment
+
+    @property
+    def is_on_disk(self) -> bool:
+        return all(isinstance(leaf, FileRange) for leaf in self.leaves())
+
+    @property
+    def file_bytes(self) -> int:
+        return sum(leaf.nbytes for leaf in self.leaves() if isinstance(leaf, FileRange))
+
+    def placed_segments(self) -> Iterator[tuple[int, Segment]]:
+        return zip(self._starts, self.segments, strict=False)
+
+    def slice(self, start: int, stop: int) -> "Source":
+        if start == 0 and stop == self.numel:
+            return self
+        segments: list[Segment] = []
+        index = bisect_right(self._starts, start) - 1
+        while start < stop and index < len(self.segments) and (first := self._starts[index]) < stop:
+            segment = self.segments[index]
+            segments += segment.slice(max(start - first, 0), min(stop - first, segment.numel))
+            index += 1
+        return Source(self.dtype, segments)
+
+    def pieces(self, nbytes: int) -> "Iterator[tuple[int, Source]]":
+        """Consecutive slices of at most `nbytes`, each with the index of its first element."""
+        step = max(1, nbytes // self.dtype.itemsize)
+        return ((start, self.slice(start, min(start + step, self.numel))) for start in range(0, self.numel, step))
+
+    def cast(self, dtype: torch.dtype) -> "Source":
+        return self if dtype == self.dtype else Source(dtype, (segment.cast(dtype) for segment in self.segments))
+
+    def read(self, scratch: Scratch = BUFFERED) -> torch.Tensor:
+        """The elements in new host memory, read by the calling thread."""
+        out = torch.empty(self.numel, dtype=self.dtype, device="cpu")
+        for start, segment in self.placed_segments():
+            segment.fill(out[start : start + segment.numel], scratch)
+        return out
+
+
+class View(NamedTuple):
+    """A tensor that has not been read: a layout over a source."""
+
+    source: Source
+    layout: Layout
+
+    def compact(self) -> "View":
+        """The same view, over only the stretch of the source that it touches."""
+        start = self.layout.offset
+        return View(self.source.slice(start, start + self.layout.extent), self.layout.at(0))
+
+    def dense(self) -> "View":
+        """A copy, laid out as `Tensor.clone` would lay it out."""
+        if self.layout.is_dense:
+            return self.compact()
+        shape, stride, offset = self.layout
+        like = torch.empty_like(torch.empty_strided(shape, stride, device="meta"))
+        dims = sorted(range(len(shape)), key=like.stride, reverse=True)
+        outside_in = Layout(tuple(shape[dim] for dim in dims), tuple(stride[dim] for dim in dims), offset)
+        return View(join([View(self.source, outside_in)], 0), Layout.of(like))
+
+    def read(self, scratch: Scratch = BUFFERED) -> torch.Tensor:
+        source, layout = self.compact()
+        return layout.over(source.read(scratch))
+
+    def copy_to(self, out: torch.Tensor, scratch: Scratch) -> None:
+        limit = scratch.nbytes // self.source.dtype.itemsize
+        if self.layout.extent <= limit:
+            out.copy_(self.read(scratch))
+            return
+        dim = self.layout.outer_dim
+        for start, length in self.layout.cuts(limit):
+            piece = View(self.source, self.layout.narrow(dim, start, length))
+            piece.copy_to(out.narrow(dim, start, length), scratch)
+
+
+def join(parts: Sequence[View], dim: int) -> Source:
+    """The contiguous storage of `torch.cat(parts, dim)`. The parts have one type."""
+    dtype = parts[0].source.dtype
+    parts = [part for part in parts if part.layout.numel]
+    if dim == 0 or len(parts) <= 1:
+        return Source(dtype, (segment for part in parts for segment in _flatten(part)))
+    if all(_run_bytes(part, dim) >= SHORTEST_RUN_BYTES for part in parts):
+        rows = (_join_row(parts, dim, row) for row in range(parts[0].layout.shape[0]))
+        return Source(dtype, (segment for row in rows for segment in row.segments))
+    return Source(dtype, [Gathered(tuple(parts), dim)])
+
+
+def _join_row(parts: Sequence[View], dim: int, row: int) -> Source:
+    return join([View(part.source, part.layout.row(row)) for part in parts], max(dim - 1, 0))
+
+
+def _run_bytes(view: View, dim: int) -> int:
+    return prod(view.layout.shape[dim:]) * view.source.dtype.itemsize
+
+
+def _flatten(view: View) -> Sequence[Segment]:
+    layout = view.layout
+    if layout.is_contiguous:
+        return view.compact().source.segments
+    if layout.outer_dim == 0 and _run_bytes(view, 1) >= SHORTEST_RUN_BYTES:
+        return [segment for row in range(layout.shape[0]) for segment in _join_row([view], 0, row).segments]
+    return [Gathered((view,), 0)]
+
+
+def _convert(stored: torch.Tensor, dtypes: tuple[torch.dtype, ...], out: torch.Tensor) -> None:
+    for dtype in dtypes[1:-1]:
+        stored = stored.to(dtype)
+    out.copy_(stored)

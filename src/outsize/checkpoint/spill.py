@@ -1,0 +1,65 @@
+"""Holds the weights that must leave memory and exist in no checkpoint."""
+
+import itertools
+import os
+import shutil
+import tempfile
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from outsize.checkpoint.file import WeightFile
+from outsize.checkpoint.source import BUFFERED, Source
+from outsize.errors import CheckpointError
+
+
+class _PrivateFolder:
+    def __init__(self, parent: Path) -> None:
+        parent.mkdir(parents=True, exist_ok=True)
+        self.path = Path(tempfile.mkdtemp(prefix="outsize-", dir=parent))
+        self.numbers = itertools.count()
+        weakref.finalize(self, _remove, shutil.rmtree, self.path, os.getpid())
+
+
+class _SpillFile(WeightFile):
+    """Lasts as long as a weight refers to it, and keeps its folder as long."""
+
+    def __init__(self, path: Path, folder: _PrivateFolder) -> None:
+        super().__init__(path)
+        self._folder = folder
+        weakref.finalize(self, _remove, Path.unlink, path, os.getpid())
+
+
+def _remove(remove: Callable[[Path], None], path: Path, creator: int) -> None:
+    if os.getpid() == creator:  # a forked child must not take its parent's files with it
+        with suppress(FileNotFoundError):
+            remove(path)
+
+
+class Spill:
+    """Writes into a private folder under `parent`, made on first use."""
+
+    def __init__(self, parent: Path | None) -> None:
+        # The temporary folder is often in RAM, so the default is the user's cache.
+        self._parent = parent or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "outsize"
+        self._folder: _PrivateFolder | None = None
+
+    def write(self, name: str, elements: torch.Tensor) -> Source:
+        """Stores a flat tensor from any device, a piece at a time."""
+        path = None
+        try:
+            self._folder = self._folder or _PrivateFolder(self._parent)
+            path = self._folder.path / f"{next(self._folder.numbers)}.bin"
+            with path.open("wb") as file:
+                for piece in elements.view(torch.uint8).split(BUFFERED.nbytes):
+                    file.write(piece.to("cpu", copy=True).numpy().data)
+        except OSError as error:
+            if path:
+                path.unlink(missing_ok=True)
+            raise CheckpointError(
+                f"Cannot offload {name!r} to {str(self._parent)!r}: {error.strerror}. Pass another offload_dir."
+            ) from error
+        return Source.in_file(_SpillFile(path, self._folder), 0, elements.numel(), elements.dtype)

@@ -1,0 +1,191 @@
+"""What every tensor without storage shares: views stay lazy, and operators are sorted by their schemas."""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from enum import Enum, auto
+from functools import cache
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch._ops import OpOverload
+
+from outsize.checkpoint.layout import Layout
+
+aten = torch.ops.aten
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_OWN_ATTRIBUTES = ("_backing", "_is_param", "_plain_class")
+
+
+class Kind(Enum):
+    VIEW = auto()
+    MAYBE_VIEW = auto()  # such as `reshape`, which reaches us whole under inference mode
+    LIKE = auto()  # makes a new tensor from the shape and type alone
+    WRITE = auto()
+    READ = auto()
+
+
+class Call(NamedTuple):
+    """An operator with its arguments."""
+
+    op: OpOverload
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+
+    def tensors(self) -> Iterator[torch.Tensor]:
+        return _tensors_in((*self.args, *self.kwargs.values()))
+
+    def written(self) -> Iterator[torch.Tensor]:
+        given = {argument.name: value for argument, value in zip(self.op._schema.arguments, self.args, strict=False)}
+        given |= self.kwargs
+        return _tensors_in([given.get(argument.name) for argument in self.op._schema.arguments if argument.is_write])
+
+    def run(self, replace: Callable[[Any], Any]) -> Any:
+        op, args, kwargs = self.replacing(replace)
+        return op(*args, **kwargs)
+
+    def replacing(self, replace: Callable[[Any], Any]) -> "Call":
+        """The call with `replace(tensor)` in place of each tensor that has no storage."""
+
+        def visit(value: Any) -> Any:
+            if isinstance(value, Storageless):
+                return replace(value)
+            return [visit(item) for item in value] if type(value) in (list, tuple) else value
+
+        return Call(self.op, [*map(visit, self.args)], {name: visit(value) for name, value in self.kwargs.items()})
+
+    def decompose(self) -> Any:
+        return self.op._op_dk(_COMPOSITE, *self.args, **self.kwargs)
+
+
+def _tensors_in(values: Sequence[Any]) -> Iterator[torch.Tensor]:
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from _tensors_in(value)
+
+
+@cache
+def kind_of(op: OpOverload) -> Kind:
+    name = op._opname
+    if op._schema.is_mutable:
+        return Kind.WRITE
+    if op.namespace != "aten" or name in ("_conj", "_neg_view"):  # these views are more than a layout
+        return Kind.READ
+    if op.is_view or name in ("_unsafe_view", "type_as", "_has_compatible_shallow_copy_type"):
+        return Kind.MAYBE_VIEW if op.has_kernel_for_dispatch_key(_COMPOSITE) else Kind.VIEW
+    return Kind.LIKE if name.startswith("new_") or name.endswith("_like") else Kind.READ
+
+
+class Storageless(torch.Tensor):
+    """A tensor with a shape, a type and a device, whose elements are produced by `_backing` when needed."""
+
+    _backing: Any
+
+    # Enabling it would turn off torch's attention fast paths, and so change results.
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @staticmethod
+    def __new__(cls: type[Self], backing: Any, layout: Layout, dtype: torch.dtype, device: torch.device) -> Self:  # type: ignore[misc]
+        tensor = torch.Tensor._make_wrapper_subclass(cls, *layout, dtype=dtype, device=device)
+        tensor._backing = backing
+        torch._C._set_throw_on_mutable_data_ptr(tensor)
+        return tensor
+
+    def __init__(self, *args: Any) -> None:
+        pass
+
+    def materialize(self) -> torch.Tensor:
+        """The same values in an ordinary tensor."""
+        raise NotImplementedError
+
+    def _run(self, call: Call, kind: Kind) -> Any:
+        """Runs an operator that reads or writes elements."""
+        raise NotImplementedError
+
+    @classmethod
+    def __torch_dispatch__(cls, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        call = Call(op, args, kwargs or {})
+        kind = kind_of(op)
+        if kind is Kind.MAYBE_VIEW:
+            return call.decompose()
+        if kind is Kind.VIEW and isinstance(args[0], Storageless):
+            return args[0]._view(call)
+        if kind is Kind.LIKE and isinstance(args[0], Storageless):
+            device = call.kwargs.get("device") or args[0].device
+            return op(args[0]._on_meta(), *args[1:], **{**call.kwargs, "device": device})
+        return next(tensor for tensor in call.tensors() if isinstance(tensor, cls))._run(call, kind)
+
+    def _on_meta(self) -> torch.Tensor:
+        elements = torch.empty(self._backing.nbytes // self.element_size(), dtype=self.dtype, device="meta")
+        return Layout.of(self).over(elements)
+
+    def _view(self, call: Call) -> Any:
+        if call.op is aten.t.default and self.ndim == 2:  # every linear layer comes this way
+            return self.with_layout(Layout(self.shape[::-1], self.stride()[::-1], self.storage_offset()), self.dtype)  # type: ignore[arg-type]
+        if call.op is aten.detach.default or call.op is aten.alias.default:
+            return self.with_layout(Layout.of(self), self.dtype)
+        shaped = call.run(Storageless._on_meta)
+        if isinstance(shaped, torch.Tensor):
+            return self.with_layout(Layout.of(shaped), shaped.dtype)
+        return [self.with_layout(Layout.of(part), part.dtype) for part in shaped]
+
+    def with_layout(self, layout: Layout, dtype: torch.dtype) -> Self:
+        # A view is an inference tensor exactly when its base is one.
+        if self.is_inference() == torch.is_inference_mode_enabled():
+            return type(self)(self._backing, layout, dtype, self.device)
+        with torch.inference_mode(self.is_inference()):
+            return type(self)(self._backing, layout, dtype, self.device)
+
+    # torch's own versions of these reach for the storage without going through an operator.
+
+    def tolist(self) -> Any:
+        return self.materialize().tolist()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        plain = self.detach().requires_grad_(self.requires_grad)
+        plain.__dict__.update(self.__dict__)
+        become(plain, self.materialize())
+        return plain.__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = memo[id(self)] = self.detach().requires_grad_(self.requires_grad)
+        twin.__dict__.update(copy.deepcopy({**self.__dict__, "_backing": None}, memo), _backing=self._backing)
+        return twin
+
+
+def user_attributes(tensor: torch.Tensor) -> dict[str, Any]:
+    return {name: item for name, item in vars(tensor).items() if name not in _OWN_ATTRIBUTES}
+
+
+def become(tensor: torch.Tensor, value: torch.Tensor) -> None:
+    """Gives `tensor` the contents of `value`, with or without storage, in place.
+
+    The object stays the same, so ties, optimizers, lists of weights and attributes hung on it all stay right.
+    """
+    is_parameter = isinstance(tensor, torch.nn.Parameter)
+    plain_class = tensor.__dict__.get("_plain_class", type(tensor))
+    if issubclass(plain_class, Storageless):
+        plain_class = torch.nn.Parameter if is_parameter else torch.Tensor
+    attributes = user_attributes(tensor)
+    gradient = tensor.grad if tensor.is_leaf else None
+    hooks = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    requires_grad = tensor.requires_grad and (value.is_floating_point() or value.is_complex())
+
+    with torch.inference_mode(False):
+        if isinstance(value, Storageless):
+            fresh: torch.Tensor = type(value)(value._backing, Layout.of(value), value.dtype, value.device)
+            attributes |= {"_backing": value._backing, "_is_param": is_parameter, "_plain_class": plain_class}
+        else:
+            fresh = torch.Tensor._make_subclass(plain_class, value.clone() if value.is_inference() else value)
+        fresh.requires_grad_(requires_grad)
+        # torch.utils.swap_tensors does this too, but refuses any tensor with a weak reference, as in nn.LSTM.
+        torch._C._swap_tensor_impl(tensor, fresh)
+        tensor.__class__, fresh.__class__ = fresh.__class__, tensor.__class__
+        tensor.__dict__, fresh.__dict__ = attributes, tensor.__dict__
+        if gradient is not None and gradient.shape == tensor.shape:
+            tensor.grad = gradient.to(tensor.device, tensor.dtype)
+        if hooks[0]:
+            tensor._backward_hooks = hooks[0]
+        if hooks[1]:
+            tensor._post_accumulate_grad_hooks = hooks[1]

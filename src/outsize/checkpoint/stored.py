@@ -1,0 +1,140 @@
+"""The tensors that stand for a checkpoint while a model is built from it."""
+
+from typing import Any
+
+import torch
+
+from outsize.checkpoint.layout import Layout
+from outsize.checkpoint.source import BUFFERED, Source, View, join
+from outsize.checkpoint.storageless import Call, Kind, Storageless, aten, become
+
+_CPU = torch.device("cpu")
+
+
+class _Storage:
+    """Shared by a tensor and its views, so that a write through one shows in all."""
+
+    __slots__ = ("nbytes", "source", "written")
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.nbytes = source.nbytes
+        self.written: torch.Tensor | None = None
+
+    def for_writing(self) -> torch.Tensor:
+        if self.written is None:
+            self.written = self.source.read()
+        return self.written
+
+
+class StoredTensor(Storageless):
+    """Acts as a CPU tensor. Copies, casts and concatenations stay recipes; anything else reads the elements.
+
+    That lets a library's own loading code rename, split, fuse and cast a checkpoint without reading it.
+    """
+
+    _backing: _Storage
+
+    @staticmethod
+    def of(view: View) -> "StoredTensor":
+        return StoredTensor(_Storage(view.source), view.layout, view.source.dtype, _CPU)
+
+    @property
+    def recipe(self) -> View | None:
+        """How to read this tensor from the checkpoint, unless it was written to or reinterpreted."""
+        if self._backing.written is None and self.dtype == self._backing.source.dtype:
+            return View(self._backing.source, Layout.of(self))
+        return None
+
+    def materialize(self) -> torch.Tensor:
+        return recipe.read() if (recipe := self.recipe) else self._writable()
+
+    def _writable(self) -> torch.Tensor:
+        return Layout.of(self).over(self._backing.for_writing().view(self.dtype))
+
+    def _run(self, call: Call, kind: Kind) -> Any:
+        if kind is Kind.WRITE:
+            written = list(call.written())
+            for tensor in written:
+                if isinstance(tensor, StoredTensor):
+                    tensor._backing.for_writing()
+            if torch.Tag.inplace_view in call.op.tags and written[0] is self:
+                become(self, self._writable())
+        elif (shortcut := _SHORTCUTS.get(call.op)) and (recipes := _recipes(call)):
+            result = shortcut(call, recipes)
+            if result is not None:
+                return result
+        return call.run(lambda tensor: tensor.materialize())
+
+    @property
+    def data(self) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        become(self, value)
+
+    def data_ptr(self) -> int:
+        return self._writable().data_ptr()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self._writable().numpy(force=force)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        twin = super().__deepcopy__(memo)
+        become(twin, self.detach().clone())
+        return twin
+
+
+def _recipes(call: Call) -> list[View]:
+    """The recipe of every tensor in the call, or nothing if one of them has none."""
+    recipes = [tensor.recipe if isinstance(tensor, StoredTensor) else None for tensor in call.tensors()]
+    return [] if None in recipes else [recipe for recipe in recipes if recipe]
+
+
+def _copy(call: Call, recipes: list[View]) -> StoredTensor | None:
+    (view,) = recipes
+    if call.kwargs.get("device") not in (None, _CPU) or call.kwargs.get("pin_memory"):
+        return None
+    memory_format = call.kwargs.get("memory_format")
+    if memory_format == torch.contiguous_format:
+        view = View(join([view], 0), Layout.contiguous(view.layout.shape))
+    elif memory_format in (None, torch.preserve_format):
+        view = view.dense()
+    else:
+        return None
+    return StoredTensor.of(View(view.source.cast(call.kwargs.get("dtype") or view.source.dtype), view.layout))
+
+
+def _cat(call: Call, recipes: list[View]) -> StoredTensor | None:
+    shaped = call.run(Storageless._on_meta)
+    if not shaped.is_contiguous():
+        return None
+    dim = (call.args[1] if len(call.args) > 1 else call.kwargs.get("dim", 0)) % shaped.ndim
+    parts = [View(source.cast(shaped.dtype), layout) for source, layout in recipes]
+    return StoredTensor.of(View(join(parts, dim), Layout.of(shaped)))
+
+
+def _stack(call: Call, recipes: list[View]) -> torch.Tensor:
+    dim = call.args[1] if len(call.args) > 1 else call.kwargs.get("dim", 0)
+    return torch.cat([tensor.unsqueeze(dim) for tensor in call.args[0]], dim)
+
+
+def _equal(call: Call, recipes: list[View]) -> bool:
+    """Compares piece by piece: tied weights that are stored twice are the largest in a model."""
+    if recipes[0].layout.shape != recipes[1].layout.shape:
+        return False
+    first, second = (join([recipe], 0) for recipe in recipes)
+    return all(
+        torch.equal(piece.read(), second.slice(start, start + piece.numel).read())
+        for start, piece in first.pieces(BUFFERED.nbytes)
+    )
+
+
+_SHORTCUTS = {
+    aten.clone.default: _copy,
+    aten._to_copy.default: _copy,
+    aten.cat.default: _cat,
+    aten.stack.default: _stack,
+    aten.equal.default: _equal,
+}

@@ -1,0 +1,1 @@
+"""Fits Outsize to other libraries. Each is imported only when it is used."""

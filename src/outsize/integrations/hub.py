@@ -1,0 +1,110 @@
+"""Finds a named model's safetensors files, in a folder or on the Hugging Face Hub."""
+
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import torch
+from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, HFValidationError
+
+from outsize.checkpoint.folder import Checkpoint, open_checkpoint, read_index, require_inside_folder
+from outsize.checkpoint.header import DTYPES
+from outsize.checkpoint.layout import Layout
+from outsize.checkpoint.source import Source, View
+from outsize.errors import CheckpointError
+
+HUB_ARGUMENTS = ("revision", "token", "cache_dir", "local_files_only", "force_download", "subfolder")
+_PARALLEL_REQUESTS = 8
+
+
+@dataclass(frozen=True)
+class Repository:
+    name: str
+    arguments: dict[str, Any]
+
+    @staticmethod
+    def named(name_or_dir: str | os.PathLike[str], arguments: dict[str, Any]) -> "Repository":
+        path = Path(name_or_dir).expanduser()
+        if path.is_dir():
+            return Repository(str(path), arguments)
+        if path.exists():
+            raise CheckpointError(f"{str(path)!r} is a file. Pass its folder, or use outsize.load for a model of your own.")
+        try:
+            huggingface_hub.utils.validate_repo_id(os.fspath(name_or_dir))  # type: ignore[attr-defined]
+        except HFValidationError:
+            raise CheckpointError(f"{str(path)!r} is neither a folder nor the name of a model on the Hub.") from None
+        return Repository(os.fspath(name_or_dir), arguments)
+
+    @property
+    def is_local(self) -> bool:
+        return Path(self.name).is_dir()
+
+    def open(self, filename: str) -> Checkpoint:
+        """Downloads what is missing of `filename`, or of its index and shards."""
+        with self._hub_errors():
+            path = self._find(filename) or self._find(_index_name(filename))
+            if path is None:
+                raise self._lacks(filename)
+            if path.suffix == ".json" and not self.is_local:
+                with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
+                    list(pool.map(self._find, read_index(path)))
+        return open_checkpoint(path)
+
+    def describe(self, filename: str) -> Checkpoint:
+        """The names, shapes and types, without downloading weights. Where they are not at hand, they read as zeros."""
+        try:
+            return Repository(self.name, {**self.arguments, "local_files_only": True, "force_download": False}).open(filename)
+        except CheckpointError:
+            if self.is_local or self.arguments.get("local_files_only"):
+                raise
+        with self._hub_errors(), ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
+            index = self._find(_index_name(filename))
+            headers = pool.map(self._remote_header, read_index(index) if index else [filename])
+            return {name: _zeros(info) for header in headers for name, info in header.tensors.items()}
+
+    def _find(self, filename: str) -> Path | None:
+        require_inside_folder(filename, named_by=self.name)
+        if self.is_local:
+            path = Path(self.name, self.arguments.get("subfolder") or "", filename)
+            return path if path.exists() else None
+        try:
+            return Path(huggingface_hub.hf_hub_download(self.name, filename, **self.arguments))
+        except EntryNotFoundError:
+            return None
+
+    def _remote_header(self, filename: str) -> Any:
+        access = {name: self.arguments.get(name) for name in ("revision", "token")}
+        path = Path(self.arguments.get("subfolder") or "", filename).as_posix()
+        try:
+            return huggingface_hub.parse_safetensors_file_metadata(self.name, path, **access)
+        except EntryNotFoundError:
+            raise self._lacks(filename) from None
+
+    def _lacks(self, filename: str) -> CheckpointError:
+        return CheckpointError(f"Found no {filename} in {self.name!r}, whole or sharded. Outsize reads only safetensors.")
+
+    @contextmanager
+    def _hub_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (HfHubHTTPError, OSError) as error:
+            raise CheckpointError(f"Cannot fetch {self.name!r}: {error}") from error
+
+
+def _index_name(filename: str) -> str:
+    """model.fp16.safetensors is sharded as model.safetensors.index.fp16.json."""
+    stem, *variant = filename.removesuffix(".safetensors").split(".")
+    return ".".join([stem, "safetensors", "index", *variant, "json"])
+
+
+def _zeros(info: Any) -> View:
+    if info.dtype not in DTYPES:
+        raise CheckpointError(f"The checkpoint holds a tensor of the unsupported type {info.dtype!r}.")
+    elements = torch.zeros(1, dtype=DTYPES[info.dtype]).expand(prod(info.shape))
+    return View(Source.in_memory(elements), Layout.contiguous(tuple(info.shape)))

@@ -1,0 +1,155 @@
+"""Plans a model, and carries the plan out."""
+
+import dataclasses
+import weakref
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from outsize.accelerator import Device, device_key, gpu_type
+from outsize.checkpoint.source import View
+from outsize.checkpoint.spill import Spill
+from outsize.checkpoint.storageless import Storageless, become
+from outsize.checkpoint.stored import StoredTensor
+from outsize.errors import PlanError
+from outsize.integrations.marks import entry_points, mark, unmark
+from outsize.planning.activations import Activations
+from outsize.planning.budget import UNLIMITED, resolve_budget
+from outsize.planning.devices import follow_map
+from outsize.planning.inventory import Weight, owner_of, take_inventory
+from outsize.planning.options import Options
+from outsize.planning.plan import Plan
+from outsize.planning.planner import Planner
+from outsize.runtime.boundaries import find_boundaries
+from outsize.runtime.hooks import CallHook, PreloadHook, remove_hooks
+from outsize.runtime.residency import Tenant, recipe_of
+from outsize.runtime.runtime import Runtime
+from outsize.transfer.memory import return_free_pages
+
+Inventory = list[tuple[Weight, torch.Tensor]]
+
+# Kept beside the models, since a plain one carries nothing of ours.
+_runtimes: "weakref.WeakKeyDictionary[nn.Module, Runtime]" = weakref.WeakKeyDictionary()
+
+
+def runtimes_in(model: nn.Module) -> list[Runtime]:
+    return [_runtimes[module] for module in model.modules() if module in _runtimes]
+
+
+def make_plan(model: nn.Module, inventory: Inventory, options: Options, *, probe: bool = True) -> Plan:
+    options.preload.require_in(model, "preload")
+    if options.keep_together:
+        options.keep_together.require_in(model, "keep_together")
+    weights = [weight for weight, _ in inventory]
+    budget = resolve_budget(options, probe=probe, held=_held_by(model, inventory))
+    planner = Planner(budget, Activations.of(model, weights), options.reserve)
+    if isinstance(options.device_map, str):
+        return planner.automatic(weights, options.device_map)
+    names = {name for name, _ in model.named_modules(remove_duplicate=False)}
+    return planner.explicit(weights, follow_map(weights, options.device_map, names))
+
+
+def place(model: nn.Module, options: Options, stored: Mapping[int, View], dtypes: dict[int, torch.dtype]) -> None:
+    """`stored` has new values and `dtypes` new types, by each tensor's `id`. Nothing changes until the plan stands."""
+    inventory = take_inventory(model, options.keep_together, options.preload, dtypes)
+    inventory = [(weight, tensor) for weight, tensor in inventory if not tensor.is_meta or id(tensor) in stored]
+    plan = make_plan(model, inventory, options)
+    boundaries = find_boundaries(model, plan)
+
+    origins = _release(model)
+    modules = dict(model.named_modules(remove_duplicate=False))
+    tenants = []
+    for (weight, device, tier), (_, tensor) in zip(plan.assignments, inventory, strict=True):
+        origin = _assign(tensor, stored.get(id(tensor)), dtypes.get(id(tensor), tensor.dtype)) or origins.get(id(tensor))
+        tenants.append(Tenant(weight, device, tier, weakref.ref(modules[owner_of(weight.names[0])]), origin))
+    runtime = _runtimes[model] = Runtime(plan, tenants, Spill(options.offload_dir))
+    runtime.settle([tensor for _, tensor in inventory])
+    return_free_pages()
+
+    for name in {weight.preloaded_by for weight, device, tier in plan.assignments if tier != device} - {None}:
+        PreloadHook().attach(modules[name or ""])
+    if plan.streamed_bytes:
+        hook = CallHook(runtime, id(model))
+        for module in entry_points(model):
+            hook.attach(module)
+    for module, crossing in boundaries:
+        crossing.attach(module)
+    if plan.streamed_bytes or boundaries:
+        mark(model, plan)
+        vars(model)["_apply"] = _Conversion(model, options)
+
+
+def _held_by(model: nn.Module, inventory: Inventory) -> Counter[Device]:
+    held: Counter[Device] = Counter()
+    for _, tensor in inventory:
+        if not isinstance(tensor, Storageless) and tensor.device.type in ("cpu", gpu_type()):
+            held[device_key(tensor.device)] += tensor.numel() * tensor.element_size()
+    for runtime in runtimes_in(model):
+        held.update(runtime.bytes_beside_residents())
+    return held
+
+
+def _release(model: nn.Module) -> dict[int, View]:
+    """Undoes any earlier placement, short of moving weights. Returns where files held each tensor, by `id`."""
+    origins = {}
+    for module in model.modules():
+        if runtime := _runtimes.pop(module, None):
+            origins |= {id(tenant.tensor): tenant.origin for tenant in runtime.tenants if tenant.origin}
+            runtime.retire()
+        if isinstance(vars(module).get("_apply"), _Conversion):
+            del vars(module)["_apply"]
+        unmark(module)
+    remove_hooks(model.modules())
+    return origins
+
+
+def _assign(tensor: torch.Tensor, stored: View | None, dtype: torch.dtype) -> View | None:
+    """Gives a tensor its new value and type, reading nothing. Returns where a file holds it, if one does."""
+    view = stored or recipe_of(tensor)
+    if view is None:
+        if tensor.dtype != dtype:
+            become(tensor, tensor.detach().to(dtype))
+        return None
+    view = View(view.source.cast(dtype), view.layout).dense()
+    if stored or tensor.dtype != dtype:
+        become(tensor, StoredTensor.of(view))
+    return view if view.source.is_on_disk else None
+
+
+class _Conversion:
+    """Stands in for `Module._apply`, so that `to`, `cuda`, `half` and their like plan again inside the same budget."""
+
+    def __init__(self, model: nn.Module, options: Options) -> None:
+        self._model = weakref.ref(model)
+        self._options = options
+
+    def __reduce__(self) -> Any:
+        return _Conversion, (self._model(), self._options)
+
+    def __call__(self, convert: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> nn.Module:
+        model = self._model()
+        assert model is not None
+        tensors = [tensor for tensor in (*model.parameters(), *model.buffers()) if not tensor.is_meta]
+        kinds = {(tensor.device, tensor.dtype) for tensor in tensors}
+        probes = {(device, dtype): convert(torch.empty(0, device=device, dtype=dtype)) for device, dtype in kinds}
+        moved_to = {probe.device for (device, _), probe in probes.items() if probe.device != device}
+        if moved_to or any(probe.dtype != dtype for (_, dtype), probe in probes.items()):
+            dtypes = {id(tensor): probes[tensor.device, tensor.dtype].dtype for tensor in tensors}
+            place(model, self._computing_on(moved_to.pop()) if moved_to else self._options, {}, dtypes)
+        return model
+
+    def _computing_on(self, target: torch.device) -> Options:
+        if target.type not in ("cpu", gpu_type()):
+            raise PlanError(f"An offloaded model cannot compute on {str(target)!r}.")
+        device, asked = device_key(target), self._options.max_memory
+        limits = dict(asked) if isinstance(asked, dict) else {}
+        # A device that had no limit of its own takes over that of the device that computed.
+        sizes = [size for key, size in limits.items() if key != "cpu"] or list(limits.values())
+        inherited = asked if isinstance(asked, int) else max(sizes, default=UNLIMITED)
+        limits = {key: size for key, size in limits.items() if key == "cpu"} | {device: limits.get(device, inherited)}
+        tiers = self._options.device_map
+        all_on_disk = isinstance(tiers, dict) and set(tiers.values()) == {"disk"}
+        return dataclasses.replace(self._options, max_memory=limits, device_map=tiers if all_on_disk else "auto")

@@ -1,0 +1,77 @@
+"""Estimates the memory that a call needs beside the weights."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from outsize.planning.inventory import Role, Weight
+
+
+@dataclass(frozen=True)
+class Activations:
+    """Bytes per token. The estimate errs on the high side; while a call runs, measurement corrects it."""
+
+    working: int = 0  # alive inside one block
+    cache: int = 0  # keys and values, over all layers
+    logits: int = 0
+    attention: int = 0  # per pair of tokens
+    width: int = 1
+    feature_sizes: frozenset[int] = frozenset()
+
+    @staticmethod
+    def of(model: torch.nn.Module, weights: Sequence[Weight]) -> "Activations":
+        matrices = [weight for weight in weights if len(weight.shape) >= 2 and weight.role is not Role.FIXED]
+        if not matrices:
+            return Activations()
+        config = getattr(model, "config", None)
+        config = config.get_text_config(decoder=True) if hasattr(config, "get_text_config") else None  # type: ignore[union-attr]
+        vocabulary = _setting(config, "vocab_size")
+        sides = [weight.shape[-2:] if len(weight.shape) == 3 else weight.shape[:2] for weight in matrices]
+        sizes = Counter(size for pair in sides for size in pair)
+        width = _setting(config, "hidden_size") or sizes.most_common(1)[0][0]
+        widest = max((size for size in sizes if size != vocabulary), default=width)
+        widest *= _setting(config, "num_experts_per_tok") or 1
+        itemsize = max(max(matrices, key=lambda weight: weight.nbytes).itemsize, 2)
+
+        heads = _setting(config, "num_attention_heads")
+        head_size = _setting(config, "head_dim") or width // max(heads, 1)
+        cached_heads = (_setting(config, "num_key_value_heads") or heads) * _setting(config, "num_hidden_layers")
+        generates = config is not None and hasattr(model, "generate")
+        return Activations(
+            # A gated MLP holds three of its widest tensors; norms and residuals hold a few in float32.
+            working=4 * widest * itemsize + 6 * width * 4,
+            cache=2 * cached_heads * head_size * itemsize if generates else 0,
+            logits=vocabulary * itemsize if generates else 0,
+            attention=3 * 4 * heads if getattr(config, "_attn_implementation", None) == "eager" else 0,
+            width=width,
+            feature_sizes=frozenset(sizes),
+        )
+
+    def for_prompt(self, tokens: int) -> int:
+        return tokens * (self.working + self.cache + tokens * self.attention) + self.logits
+
+    def for_call(self, args: Sequence[Any], kwargs: dict[str, Any], cache_share: float) -> tuple[int, int]:
+        """The number of tokens in a call, and the bytes that it will allocate on a device with this share of layers."""
+        inputs = [*args[:1], *(value for name, value in kwargs.items() if "mask" not in name and "position" not in name)]
+        tensors = [value for value in inputs if isinstance(value, torch.Tensor) and value.ndim and value.numel()]
+        tokens, batch = max(((self._tokens(tensor), len(tensor)) for tensor in tensors), default=(0, 1))
+        kept = kwargs.get("logits_to_keep")
+        logit_rows = batch * kept if isinstance(kept, int) and kept else tokens
+        if kwargs.get("labels") is not None:  # the loss takes them to float32, and their log-softmax
+            logit_rows *= 5
+        cache = 0 if kwargs.get("use_cache") is False else int(self.cache * cache_share)
+        return tokens, tokens * (self.working + cache + tokens // batch * self.attention) + logit_rows * self.logits
+
+    def _tokens(self, tensor: torch.Tensor) -> int:
+        if not tensor.is_floating_point():
+            return tensor.numel()
+        features = tensor.shape[-1] if tensor.shape[-1] in self.feature_sizes else self.width
+        return -(-tensor.numel() // features)
+
+
+def _setting(config: Any, name: str) -> int:
+    value = getattr(config, name, None)
+    return value if isinstance(value, int) else 0

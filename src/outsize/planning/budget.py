@@ -1,0 +1,100 @@
+"""Decides which devices compute, and how much memory each may use."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from outsize import accelerator
+from outsize.accelerator import Device
+from outsize.errors import BudgetError, PlanError
+from outsize.planning.host_memory import available_host_memory
+from outsize.planning.options import Options
+from outsize.planning.sizes import format_size
+
+MiB = 1024 * 1024
+# cuBLAS workspaces and the allocator's half-used segments: reserved on the GPU, though no tensor accounts for them.
+GPU_OVERHEAD = 96 * MiB
+UNLIMITED = 2**63  # names a device, and leaves its size to what is free
+_HOST_FOR_STAGING_ONLY = 512 * MiB
+
+
+@dataclass(frozen=True)
+class Budget:
+    """`limits` has the host, and every GPU that computes. Without a GPU, the host computes."""
+
+    limits: Mapping[Device, int]
+    asked: Mapping[Device, int] = field(default_factory=dict)
+    host_holds_weights: bool = True
+
+    @property
+    def gpus(self) -> list[int]:
+        return sorted(device for device in self.limits if isinstance(device, int))
+
+    @property
+    def computing(self) -> list[Device]:
+        return list(self.gpus) or ["cpu"]
+
+    def too_small(self, device: Device, subject: str, needed: int, advice: str) -> BudgetError:
+        limit = self.limits[device]
+        if self.asked.get(device) == limit:
+            argument = f"max_memory[{device!r}]" if self.gpus else "max_memory"
+            opening = f'{argument}="{format_size(limit)}" is too small'
+        else:
+            opening = f"Only {format_size(limit)} is free {'in RAM' if device == 'cpu' else f'on GPU {device}'}"
+        return BudgetError(f"{opening}: {subject} {format_size(needed, round_up=True)}{advice}")
+
+
+def resolve_budget(options: Options, *, probe: bool, held: Mapping[Device, int]) -> Budget:
+    """`held` is memory that the model to be placed has now, and so can use again."""
+    gpus = _computing_gpus(options, probe)
+    if isinstance(options.max_memory, dict):
+        asked = options.max_memory
+    else:
+        computing: list[Device] = list(gpus) or ["cpu"]
+        asked = {} if options.max_memory is None else dict.fromkeys(computing, options.max_memory)
+    if not probe:
+        if unsized := [device for device in gpus or ["cpu"] if device not in asked]:
+            raise BudgetError(f"probe=False needs a max_memory for device {unsized[0]!r}.")
+        host = asked.get("cpu", _HOST_FOR_STAGING_ONLY)
+        return Budget({**{gpu: asked[gpu] for gpu in gpus}, "cpu": host}, asked, "cpu" in asked)
+
+    def limit(device: Device, free: int) -> int:
+        free += held.get(device, 0)
+        return min(asked[device], free) if asked.get(device, UNLIMITED) < UNLIMITED else _less_margin(free, device)
+
+    host_free = available_host_memory()
+    sharing = [gpu for gpu in gpus if accelerator.shares_host_memory(gpu)]
+    limits: dict[Device, int] = {"cpu": limit("cpu", host_free)}
+    if sharing:  # one pool: a second copy in "host" memory would gain nothing
+        limits["cpu"] = min(limits["cpu"], _HOST_FOR_STAGING_ONLY, host_free // 4)
+    for gpu in gpus:
+        free = (host_free - limits["cpu"]) // len(sharing) if gpu in sharing else accelerator.available_gpu_memory(gpu)
+        limits[gpu] = limit(gpu, free)
+    return Budget(limits, asked, host_holds_weights=not sharing)
+
+
+def _less_margin(free: int, device: Device) -> int:
+    usable = free - free // (10 if device == "cpu" else 20)
+    # Rounded down to five binary digits, so that small changes in free memory leave the plan alone.
+    step = 1 << max(usable.bit_length() - 5, 0)
+    return usable - usable % step
+
+
+def _computing_gpus(options: Options, probe: bool) -> list[int]:
+    sized = options.max_memory if isinstance(options.max_memory, dict) else {}
+    tiers = set(options.device_map.values()) if isinstance(options.device_map, dict) else set()
+    mapped = sorted(tier for tier in tiers if isinstance(tier, int))
+    given = sorted(device for device, size in sized.items() if isinstance(device, int) and size)
+    present = list(range(accelerator.gpu_count())) if probe else []
+    if probe and (absent := [gpu for gpu in (*mapped, *given) if gpu not in present]):
+        raise PlanError(
+            f"There is no GPU {absent[0]}: this process sees {len(present)}. "
+            "To plan for another machine, call outsize.plan with probe=False."
+        )
+    if mapped or tiers == {"cpu"}:
+        return mapped
+    if sized:
+        return given[:1] if tiers else given
+    if "cpu" in tiers or not present:
+        return []
+    one_device = tiers or (options.max_memory is not None and options.device_map == "auto")
+    return [accelerator.backend().current_device()] if one_device else present

@@ -1,0 +1,168 @@
+"""Turns shapes and a budget into a `Plan`. Pure, and linear in the number of weights."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from outsize.accelerator import Device
+from outsize.planning.activations import Activations
+from outsize.planning.budget import Budget, MiB
+from outsize.planning.devices import devices_for_tiers, split_blocks
+from outsize.planning.inventory import Role, Weight
+from outsize.planning.options import Tier
+from outsize.planning.plan import Assignment, Plan, footprint, overhead
+from outsize.planning.sizes import format_size
+from outsize.planning.staging import Staging, Stream
+
+# The default reserve serves a call of this many tokens. Resident weights give way to a longer one.
+_USUAL_TOKENS = 512
+_FEWEST_TOKENS = 4
+# Fetching a weight this small costs more in overhead than in bytes.
+_SMALL_WEIGHT = 64 * 1024
+_DEPTH_SHARE = 1 / 4
+# Loading a model that fits on its GPUs has nothing to overlap with, so any ring that keeps the disk busy will do.
+_LOADING = Stream(slot=32 * MiB, indivisible=4096, nbytes=1024 * MiB, preload=0)
+
+
+@dataclass(frozen=True)
+class Planner:
+    budget: Budget
+    activations: Activations
+    asked_reserve: int | None = None
+
+    def automatic(self, weights: Sequence[Weight], strategy: str) -> Plan:
+        rooms = {device: max(self._room(device), 0) for device in self.budget.computing}
+        devices = split_blocks(weights, rooms, strategy)
+        tiers: list[Tier] = list(devices)
+        staging: dict[Device, Staging] = {}
+        for device in self.budget.computing:
+            own = [index for index, user in enumerate(devices) if user == device]
+            streamed, staging[device] = self._divide(device, {index: weights[index] for index in own})
+            for index in streamed:
+                tiers[index] = "disk"
+        if self.budget.gpus:
+            offloaded = {index: weights[index] for index, tier in enumerate(tiers) if tier == "disk"}
+            staging["cpu"] = self._host_staging(list(offloaded.values()), self.budget.limits["cpu"], 0)
+            if self.budget.host_holds_weights:
+                for index in _choose(offloaded, self.budget.limits["cpu"] - staging["cpu"].total, "cpu", None):
+                    tiers[index] = "cpu"
+        reserve = {device: self._reserve(self.budget.limits[device]) for device in self.budget.computing}
+        return Plan(tuple(map(Assignment, weights, devices, tiers)), self.budget, staging, reserve, self.activations)
+
+    def explicit(self, weights: Sequence[Weight], tiers: Sequence[Tier]) -> Plan:
+        home = next((tier for tier in tiers if isinstance(tier, int)), self.budget.computing[0])
+        assignments = tuple(
+            Assignment(weight, device, device if weight.role is Role.FIXED else tier)
+            for weight, device, tier in zip(weights, devices_for_tiers(weights, tiers, home), tiers, strict=True)
+        )
+        staging: dict[Device, Staging] = {}
+        reserve: dict[Device, int] = {}
+        for device in self.budget.computing:
+            resident = sum(footprint(weight.nbytes, device) for weight, _, tier in assignments if tier == device)
+            streamed = [weight for weight, user, tier in assignments if user == device != tier]
+            stream = Stream.of(streamed, skip_outliers=False)
+            least = stream.smallest(reads=device == "cpu", computes=True).total if streamed else 0
+            self._require(device, resident, least)
+            room = self._room(device) - resident
+            staging[device] = self._staging(stream, device, room, 1 / 2) if streamed else Staging()
+            reserve[device] = self._reserve(self.budget.limits[device])
+        if self.budget.gpus:
+            in_host = sum(weight.nbytes for weight, _, tier in assignments if tier == "cpu")
+            offloaded = [assignment.weight for assignment in assignments if not assignment.is_resident]
+            staging["cpu"] = self._host_staging(offloaded, self.budget.limits["cpu"], in_host)
+        return Plan(assignments, self.budget, staging, reserve, self.activations)
+
+    def _divide(self, device: Device, weights: Mapping[int, Weight]) -> tuple[set[int], Staging]:
+        """The weights that one device streams, and its staging for them."""
+        room = self._room(device)
+        total = sum(footprint(weight.nbytes, device) for weight in weights.values())
+        movable = {index: weight for index, weight in weights.items() if weight.role is not Role.FIXED}
+        fixed = total - sum(footprint(weight.nbytes, device) for weight in movable.values())
+        stream = Stream.of(list(movable.values()), skip_outliers=True)
+        least = footprint(stream.smallest(reads=device == "cpu", computes=True).total, device)
+        if total <= max(room, fixed + least):
+            self._require(device, total, 0)
+            return set(), Staging()
+        self._require(device, fixed, least)
+        staging = self._staging(stream, device, room - fixed, _DEPTH_SHARE)
+        room -= fixed + footprint(staging.ring, device) - staging.ring + staging.total
+        return movable.keys() - _choose(movable, room, device, stream.slot), staging
+
+    def _staging(self, stream: Stream, device: Device, room: int, share: float) -> Staging:
+        staging = stream.staging(room, reads=device == "cpu", computes=True, share=share)
+        excess = footprint(staging.ring, device) - staging.ring + staging.total - room
+        smallest = stream.smallest(reads=False, computes=True).ring
+        if excess > 0:  # the allocator would round the ring up past the budget
+            rounded = staging.ring - staging.ring % (2 * MiB) if staging.ring >= 10 * MiB else min(staging.ring // 2, MiB)
+            return replace(staging, ring=max(rounded, smallest))
+        return staging
+
+    def _host_staging(self, offloaded: Sequence[Weight], limit: int, resident: int) -> Staging:
+        """The pinned ring between the disk and the GPUs. Loading needs it even if nothing stays on disk."""
+        stream = Stream.of(offloaded, skip_outliers=False) if offloaded else _LOADING
+        least = stream.smallest(reads=True, computes=False).total
+        if resident + least > limit:
+            parts = f" (weights {format_size(resident)}, staging {format_size(least)}). Raise max_memory."
+            raise self.budget.too_small("cpu", "this model needs at least", resident + least, parts)
+        usual = Stream.of(offloaded, skip_outliers=True).slot if offloaded else stream.slot
+        stream = replace(stream, slot=max(usual, stream.slot // 2))  # a ring two slots deep still holds the largest
+        return stream.staging(limit - resident, reads=True, computes=False, share=_DEPTH_SHARE)
+
+    def _reserve(self, limit: int) -> int:
+        if self.asked_reserve is not None:
+            return self.asked_reserve
+        return min(self.activations.for_prompt(_USUAL_TOKENS), limit // 4)
+
+    def _room(self, device: Device) -> int:
+        limit = self.budget.limits[device]
+        return limit - self._reserve(limit) - overhead(device)
+
+    def _require(self, device: Device, resident: int, staging: int) -> None:
+        staging += overhead(device)
+        fewest = self.activations.for_prompt(_FEWEST_TOKENS) if self.asked_reserve is None else 0
+
+        def fits(limit: int) -> bool:
+            return self._reserve(limit) >= fewest and limit - self._reserve(limit) >= resident + staging
+
+        if not fits(self.budget.limits[device]):
+            needed = _smallest(fits)
+            parts = {"weights": resident, "staging": staging, "reserve": self._reserve(needed)}
+            listed = ", ".join(f"{name} {format_size(size)}" for name, size in parts.items() if size)
+            advice = f" ({listed}). Raise max_memory or lower reserve."
+            raise self.budget.too_small(device, "this model needs at least", needed, advice)
+
+
+def _smallest(fits: Callable[[int], bool]) -> int:
+    low, high = 0, 2**80
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (low, middle) if fits(middle) else (middle + 1, high)
+    return low
+
+
+def _choose(weights: Mapping[int, Weight], room: int, device: Device, slot: int | None) -> set[int]:
+    """The weights to keep in `room` bytes: a fixed set, spread evenly so that reading overlaps compute throughout."""
+    small, outliers, usual, tables = {}, {}, {}, {}
+    for index, weight in weights.items():
+        size = footprint(weight.nbytes, device)
+        if weight.nbytes <= _SMALL_WEIGHT and (slot is None or weight.nbytes < slot // 8):
+            small[index] = size
+        elif weight.role is Role.TABLE:
+            tables[index] = size
+        elif slot is not None and weight.nbytes > slot:
+            outliers[index] = size
+        else:
+            usual[index] = size
+    kept = set()
+    for sizes in (small, outliers, usual, tables):
+        ratio = room / max(sum(sizes.values()), 1)
+        credit = 0.0
+        for index, size in sizes.items():
+            credit += size * ratio
+            if size <= min(credit, room):
+                kept.add(index)
+                credit, room = credit - size, room - size
+        for index, size in sizes.items():
+            if size <= room and index not in kept:
+                kept.add(index)
+                room -= size
+    return kept

@@ -1,0 +1,73 @@
+"""Sizes the buffers that streamed weights pass through."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from heapq import nlargest
+
+from outsize.planning.budget import MiB
+from outsize.planning.inventory import Role, Weight
+
+# Room in a slot to round a read out to whole disk blocks.
+SLOT_PADDING = 3 * 4096
+_DEPTH = 4
+# A disk or a link runs at full speed only with this much asked of it at once.
+_BUSY_RING = 32 * MiB
+_SMALLEST_TILE = 32 * 1024
+_SMALLEST_SCRATCH, _LARGEST_SCRATCH = 128 * 1024, 16 * MiB
+
+
+@dataclass(frozen=True)
+class Staging:
+    ring: int = 0
+    window: int = 0  # file pages mapped for the operator that is running
+    scratch: int = 0  # where reader threads cast and realign
+    preload: int = 0  # the weights of one `preload` module
+
+    @property
+    def total(self) -> int:
+        return self.ring + self.window + self.scratch + self.preload
+
+
+@dataclass(frozen=True)
+class Stream:
+    """What staging has to carry."""
+
+    slot: int  # the largest weight that should pass whole
+    indivisible: int  # the largest piece that has to
+    nbytes: int
+    preload: int
+
+    @staticmethod
+    def of(weights: Sequence[Weight], *, skip_outliers: bool) -> "Stream":
+        """An outlier, such as an output head, is better kept resident or cut into tiles than made room for."""
+        sizes = nlargest(_DEPTH, (weight.nbytes for weight in weights if weight.role is not Role.TABLE)) or [0]
+        slot = max(size for size in sizes if size <= 2 * sizes[-1]) if skip_outliers else sizes[0]
+        pieces = (
+            weight.nbytes if weight.role is Role.OTHER else max(weight.shape) * weight.itemsize for weight in weights
+        )
+        indivisible = max(_SMALLEST_TILE, max(pieces, default=0))
+        preloads: dict[str, int] = {}
+        for weight in weights:
+            if weight.preloaded_by is not None:
+                preloads[weight.preloaded_by] = preloads.get(weight.preloaded_by, 0) + weight.nbytes
+        nbytes = sum(weight.nbytes for weight in weights)
+        return Stream(max(slot, indivisible), indivisible, nbytes, max(preloads.values(), default=0))
+
+    def smallest(self, *, reads: bool, computes: bool) -> Staging:
+        scratch = _SMALLEST_SCRATCH if reads else 0
+        return Staging(self.indivisible + SLOT_PADDING, 0, scratch, self.preload if computes else 0)
+
+    def staging(self, room: int, *, reads: bool, computes: bool, share: float = 1.0) -> Staging:
+        """The best staging in `room` bytes. Depth past double buffering gets at most `share` of the room."""
+        least = self.smallest(reads=reads, computes=computes)
+        slot = self.slot + SLOT_PADDING
+        maps = reads and computes
+        scratch = min(max(min(room // 64, self.nbytes // 8), least.scratch), _LARGEST_SCRATCH) if reads else 0
+        scratch = min(scratch, least.scratch + room - least.total)
+        room -= least.preload + scratch
+        wanted = max(_DEPTH * slot, min(_BUSY_RING, self.nbytes // 4)) + maps * slot
+        size = min(wanted, max(int(room * share), (2 + maps) * slot), room)
+        # Whole weights give the plain model's bits, so a ring that holds one comes before the window.
+        ring_first = slot if size >= slot else least.ring
+        window = min(slot, size // 3, size - ring_first) if maps else 0
+        return Staging(size - window, window, scratch, least.preload)

@@ -1,0 +1,1 @@
+"""Runs a placed model: the lazy weight, prefetching, the memory ceiling and the boundaries between devices."""

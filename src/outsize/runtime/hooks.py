@@ -1,0 +1,108 @@
+"""The hooks of a placed model: where a call begins, and around modules that need real weights."""
+
+import threading
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+from outsize.checkpoint.storageless import user_attributes
+from outsize.planning.inventory import own_tensors
+from outsize.runtime.lazy import LazyWeight
+from outsize.runtime.runtime import Runtime
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class Hook:
+    """Runs around a module's forward and the hooks that it has by then. `after` runs on errors too, but not on Ctrl-C."""
+
+    def before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
+        raise NotImplementedError
+
+    def after(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
+        raise NotImplementedError
+
+    def attach(self, module: nn.Module) -> None:
+        module.register_forward_pre_hook(self.before, with_kwargs=True, prepend=True)
+        module.register_forward_hook(self.after, always_call=True)
+
+
+def remove_hooks(modules: Iterable[nn.Module]) -> None:
+    """Finds them by type, since a copy of a model has them too."""
+    for module in modules:
+        for hooks, flags in (
+            (module._forward_pre_hooks, module._forward_pre_hooks_with_kwargs),
+            (module._forward_hooks, module._forward_hooks_always_called),
+        ):
+            for key in [key for key, hook in hooks.items() if isinstance(getattr(hook, "__self__", None), Hook)]:
+                del hooks[key], flags[key]
+
+
+class CallHook(Hook):
+    """Tells the runtime where a call begins and ends. One may serve several entry points, of which the outermost counts."""
+
+    def __init__(self, runtime: Runtime | None = None, root: int = 0) -> None:
+        self._runtime = runtime
+        self._root = root
+        self._calls: dict[int, tuple[int, bool]] = {}
+
+    def __reduce__(self) -> Any:
+        return CallHook, ()  # a copy of the model must not move the original's weights
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        thread = threading.get_ident()
+        outer, caches_casts = self._calls.get(thread, (id(module), torch.is_autocast_cache_enabled()))
+        if self._runtime and id(module) in (outer, self._root):
+            self._calls[thread] = id(module), caches_casts
+            torch.set_autocast_cache_enabled(False)  # it would keep a cast copy of every weight
+            self._runtime.begin_call(args, kwargs)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def after(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+        thread = threading.get_ident()
+        if self._runtime and self._calls.get(thread, (None,))[0] == id(module):
+            torch.set_autocast_cache_enabled(self._calls.pop(thread)[1])
+            self._runtime.end_call()
+
+
+class PreloadHook(Hook):
+    """Puts real copies in place of a module's lazy weights while any thread is in its forward."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._threads: set[int] = set()
+        self._replaced: list[tuple[dict[str, Any], str, LazyWeight, torch.Tensor]] = []
+
+    def __reduce__(self) -> Any:
+        return PreloadHook, ()
+
+    def before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        with self._lock, torch.inference_mode(False), torch.enable_grad():  # gradients flow through the copies
+            self._threads.add(threading.get_ident())
+            copies: dict[int, torch.Tensor] = {}
+            for owner in module.modules():
+                for name, lazy in own_tensors(owner):
+                    if isinstance(lazy, LazyWeight):
+                        if id(lazy) not in copies:
+                            copies[id(lazy)] = lazy.clone()
+                        table: dict[str, Any] = owner._parameters if name in owner._parameters else owner._buffers
+                        self._replaced.append((table, name, lazy, copies[id(lazy)]))
+                        table[name] = copies[id(lazy)]
+            for _, _, lazy, real in self._replaced:
+                vars(real).update({name: copies.get(id(value), value) for name, value in user_attributes(lazy).items()})
+
+    def after(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+        with self._lock:
+            self._threads.discard(threading.get_ident())
+            if self._threads:
+                return
+            replaced, self._replaced = self._replaced, []
+            for table, name, lazy, real in replaced:
+                if table.get(name) is real:
+                    table[name] = lazy
+        for _, _, lazy, real in replaced:
+            if real._version:
+                lazy.refuse_edit("in a preloaded forward")

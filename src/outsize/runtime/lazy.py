@@ -1,0 +1,145 @@
+"""The tensor that stands in a model for an offloaded weight. The operator that consumes it fetches it."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, NoReturn, TypeVar
+
+import torch
+
+from outsize.accelerator import torch_device
+from outsize.checkpoint.layout import Layout
+from outsize.checkpoint.source import InMemory, Source
+from outsize.checkpoint.storageless import Call, Kind, Storageless, aten
+from outsize.errors import OutsizeError
+from outsize.runtime import products, rows
+from outsize.runtime.prefetch import Offloaded
+from outsize.runtime.streamer import Streamer
+
+T = TypeVar("T")
+_VIEW_TRACKING = torch._C.DispatchKey.ADInplaceOrView
+
+
+class Backing(NamedTuple):
+    weight: Offloaded
+    streamer: Streamer
+    # Called with the bytes that an operator is sure to allocate, and those that it and its neighbours may.
+    make_room: Callable[[Any, int, int], None]
+
+    @property
+    def nbytes(self) -> int:
+        return self.weight.source.nbytes
+
+
+class LazyWeight(Storageless):
+    _backing: Backing
+
+    @staticmethod
+    def over(backing: Backing, layout: Layout) -> "LazyWeight":
+        return LazyWeight(backing, layout, backing.weight.source.dtype, torch_device(backing.weight.device))
+
+    def materialize(self) -> torch.Tensor:
+        weight, streamer, make_room = self._backing
+        make_room(weight.device, self.nbytes, self.nbytes)
+        return streamer.copy_to(torch.empty_like(self._on_meta(), device=self.device), weight, Layout.of(self))
+
+    def _run(self, call: Call, kind: Kind) -> Any:
+        if kind is Kind.WRITE:
+            for tensor in call.written():
+                if isinstance(tensor, LazyWeight):
+                    if call.op is aten.detach_.default:
+                        return tensor
+                    tensor.refuse_edit(f"by {call.op._opname}")
+        if self.dtype == self._backing.weight.source.dtype and (indices := rows.indices_of(call, self)) is not None:
+            return self._look_up(call, indices)
+        # The largest weight is used where it arrives. Any others are copied out, so only one slot is ever held.
+        main = max((tensor for tensor in call.tensors() if isinstance(tensor, LazyWeight)), key=torch.numel)
+        return main._lend_to(call)
+
+    def _lend_to(self, call: Call) -> Any:
+        weight, streamer, make_room = self._backing
+        layout = Layout.of(self)
+        fits = streamer.fits(weight, layout, self.dtype)
+        if not fits and call.op in products.COMPOSITES:
+            return call.decompose()
+        copies = {id(other): other.materialize() for other in call.tensors() if isinstance(other, LazyWeight) and other is not self}
+        output_bytes = products.output_bytes(call)
+        make_room(weight.device, output_bytes, 2 * output_bytes or products.input_bytes(call))
+
+        def run(real: torch.Tensor) -> Any:
+            copies[id(self)] = real
+            result = call.run(lambda lazy: copies.get(id(lazy)))
+            del copies[id(self)]
+            return _detached_from(real, result) if output_bytes == 0 else result
+
+        if fits and call.op in products.COMPOSITES:
+            return streamer.lend(weight, layout, self.dtype, lambda real: self._run_like_a_parameter(run, real))
+        if fits:
+            return streamer.lend(weight, layout, self.dtype, run)
+        if products.can_tile(call, self):
+            tiles = streamer.cuts(weight, layout, self.dtype)
+            return products.in_tiles(call.replacing(lambda lazy: copies.get(id(lazy), lazy)), self, tiles)
+        return run(self.materialize())
+
+    def _run_like_a_parameter(self, run: Callable[[torch.Tensor], T], real: torch.Tensor) -> T:
+        """Under inference mode `matmul` arrives whole, and picks its kernel by whether the weight requires grad."""
+        if not self.requires_grad:
+            return run(real)
+        with torch.inference_mode(False):
+            flagged = torch.empty(0, dtype=real.dtype, device=real.device)
+            flagged.set_(real.untyped_storage(), real.storage_offset(), real.shape, real.stride()).requires_grad_()
+        with torch._C._SetExcludeDispatchKeyGuard(_VIEW_TRACKING, False):  # so that views inherit the flag
+            return run(flagged)
+
+    def _look_up(self, call: Call, indices: torch.Tensor) -> torch.Tensor:
+        weight, streamer, make_room = self._backing
+        output_bytes = indices.numel() * self.nbytes // len(self)
+        make_room(weight.device, output_bytes, 2 * output_bytes)
+        wanted, positions = rows.distinct(call, indices, len(self))
+        layout = Layout.of(self)
+        if isinstance(place := weight.source.verbatim, InMemory):
+            table = streamer.send(layout.over(place.elements).index_select(0, wanted), weight.device)
+        else:
+            source = Source(self.dtype, rows.segments(weight.source, layout, wanted.tolist()))
+            table = streamer.read_now(source, weight.device).view(len(wanted), *self.shape[1:])
+        return table.index_select(0, positions.to(self.device).flatten()).view(*indices.shape, *self.shape[1:])
+
+    def refuse_edit(self, how: str) -> NoReturn:
+        raise OutsizeError(
+            f"{self._backing.weight.name!r} is offloaded, and cannot be edited {how}. Keep it resident with "
+            'device_map, or bring the whole model into memory with outsize.dispatch(model, device_map="cpu").'
+        )
+
+    def _refuse_pointer(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise OutsizeError(
+            f"{self._backing.weight.name!r} is offloaded, so it has no raw pointer. Name the class of the module that "
+            "needs one in preload=[...], or use a copy: weight.clone()."
+        )
+
+    data_ptr = const_data_ptr = untyped_storage = __dlpack__ = _refuse_pointer  # type: ignore[assignment]
+
+    @property
+    def data(self) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        # `Module.to` assigns every parameter to itself when nothing has to change.
+        same = isinstance(value, LazyWeight) and value._backing is self._backing and value.dtype == self.dtype
+        if not (same and Layout.of(value) == Layout.of(self)):
+            self.refuse_edit("by assigning to .data")
+
+    def numpy(self, *, force: bool = False) -> Any:
+        array = self.materialize().requires_grad_(self.requires_grad).numpy(force=force)
+        array.flags.writeable = False  # a write would change only this copy
+        return array
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return f"LazyWeight({self._backing.weight.name!r}, size={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}')"
+
+
+def _detached_from(borrowed: torch.Tensor, result: Any) -> Any:
+    """Some operators return their input without declaring it. See Note [Borrowed memory]."""
+    if isinstance(result, torch.Tensor):
+        return result.clone() if torch._C._is_alias_of(result, borrowed) else result  # type: ignore[attr-defined]
+    if type(result) in (list, tuple):
+        return type(result)(_detached_from(borrowed, item) for item in result)
+    return result

@@ -1,0 +1,151 @@
+"""Moves a model's tensors between tiers, in place."""
+
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from outsize.accelerator import Device, torch_device
+from outsize.checkpoint.layout import Layout
+from outsize.checkpoint.source import BUFFERED, Source, View
+from outsize.checkpoint.spill import Spill
+from outsize.checkpoint.storageless import Storageless, become
+from outsize.checkpoint.stored import StoredTensor
+from outsize.planning.inventory import Weight
+from outsize.planning.options import Tier
+from outsize.runtime.lazy import Backing, LazyWeight
+from outsize.runtime.prefetch import Offloaded
+from outsize.runtime.streamer import Streamer
+from outsize.transfer.loader import load, pinned_copy
+
+
+@dataclass(eq=False)
+class Tenant:
+    """One of the model's tensors. It is found through its module, so that nothing here keeps a model alive."""
+
+    weight: Weight
+    device: Device
+    tier: Tier
+    owner: "weakref.ref[torch.nn.Module]"
+    origin: View | None  # where a file held its value when last seen
+
+    @property
+    def tensor(self) -> torch.Tensor | None:
+        owner, name = self.owner(), self.weight.names[0].rpartition(".")[2]
+        return None if owner is None else owner._parameters.get(name, owner._buffers.get(name))
+
+
+def recipe_of(tensor: torch.Tensor) -> View | None:
+    """How to produce a tensor that has no storage."""
+    if isinstance(tensor, StoredTensor):
+        return tensor.recipe
+    if isinstance(tensor, LazyWeight) and tensor.dtype == tensor._backing.weight.source.dtype:
+        return View(tensor._backing.weight.source, Layout.of(tensor))
+    return None
+
+
+Move = tuple[Tenant, torch.Tensor, Tier]
+
+
+class Mover:
+    """Every tensor is valid after every step, so a failure half-way leaves a model that still gives right results."""
+
+    def __init__(self, streamer: Streamer, spill: Spill, make_room: Callable[[Any, int, int], None]) -> None:
+        self._streamer = streamer
+        self._spill = spill
+        self._make_room = make_room
+
+    def move(self, moves: Sequence[Move], advance: Callable[[int], None] = lambda nbytes: None) -> None:
+        """What frees memory goes first: the disk, then the host's share of a GPU's weights, then the residents."""
+        groups: dict[tuple[int, Tier, Device], list[tuple[Tenant, torch.Tensor]]] = {}
+        for tenant, tensor, tier in moves:
+            rank = 0 if tier == "disk" else 2 if tier == tenant.device else 1
+            groups.setdefault((rank, tier, tenant.device), []).append((tenant, tensor))
+        with self._streamer.lock, torch.inference_mode(False), torch.no_grad():
+            try:
+                for (_, tier, device), group in sorted(groups.items(), key=lambda item: item[0][0]):
+                    if tier == "disk":
+                        for tenant, tensor in group:
+                            self._to_disk(tenant, tensor)
+                    else:
+                        self._to_memory(group, tier, device, advance)
+            except BaseException:
+                self._streamer.close()
+                raise
+
+    def _to_disk(self, tenant: Tenant, tensor: torch.Tensor) -> None:
+        view = recipe_of(tensor)
+        if view is None or not view.source.is_on_disk:
+            place = view.source.verbatim if view else None
+            real = view.layout.over(place.elements) if view and place else _real(tensor)  # type: ignore[union-attr]
+            elements, layout = _flat(real)
+            if tenant.origin is None or not self._holds(tenant.origin, elements, layout):
+                tenant.origin = View(self._spill.write(tenant.weight.names[0], elements), layout)
+            view = tenant.origin
+        self._offload(tenant, tensor, view.dense(), "disk")
+
+    def _holds(self, origin: View, elements: torch.Tensor, layout: Layout) -> bool:
+        """Compares bytes, because an edit through `.data` leaves no trace in the version counter."""
+        if origin.layout != layout or origin.source.dtype != elements.dtype:
+            return False
+        for start, piece in origin.source.pieces(BUFFERED.nbytes):
+            stored = self._streamer.transfer.read_now(piece)
+            if not torch.equal(_words(stored), _words(elements[start : start + piece.numel].cpu())):
+                return False
+        return True
+
+    def _to_memory(
+        self, group: list[tuple[Tenant, torch.Tensor]], tier: Device, device: Device, advance: Callable[[int], None]
+    ) -> None:
+        pin_for = device if isinstance(device, int) and tier == "cpu" else None
+        to_load: list[tuple[Tenant, torch.Tensor, Layout]] = []
+        sources: deque[Source] = deque()
+        for tenant, tensor in group:
+            if tensor.numel() and (view := recipe_of(tensor)):
+                view = view.dense()
+                to_load.append((tenant, tensor, view.layout))
+                sources.append(view.source)
+                continue
+            if pin_for is not None:
+                elements, layout = _flat(_real(tensor))
+                self._offload(tenant, tensor, View(Source.in_memory(pinned_copy(elements, pin_for)), layout), tier)
+            elif isinstance(tensor, Storageless) or tensor.device != torch_device(tier):
+                become(tensor, _real(tensor).to(torch_device(tier)))
+            tenant.tier = tier
+            advance(tenant.weight.nbytes)
+        if not to_load:
+            return
+        loaded = load(self._streamer.transfer, sources, tier, pin_for)
+        for (tenant, tensor, layout), elements in zip(to_load, loaded, strict=True):
+            if pin_for is None:
+                become(tensor, layout.over(elements))
+                tenant.tier = tier
+            else:
+                self._offload(tenant, tensor, View(Source.in_memory(elements), layout), tier)
+            advance(tenant.weight.nbytes)
+
+    def _offload(self, tenant: Tenant, tensor: torch.Tensor, view: View, tier: Tier) -> None:
+        weight = Offloaded(tenant.weight.names[0], view.source, tenant.device)
+        become(tensor, LazyWeight.over(Backing(weight, self._streamer, self._make_room), view.layout))
+        tenant.tier = tier
+
+
+def _real(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.materialize() if isinstance(tensor, Storageless) else tensor.detach()
+
+
+def _flat(tensor: torch.Tensor) -> tuple[torch.Tensor, Layout]:
+    """A tensor's elements in the order in which they lie."""
+    tensor = tensor.resolve_conj().resolve_neg()
+    if not Layout.of(tensor).is_dense:
+        tensor = tensor.clone()
+    return tensor.as_strided((tensor.numel(),), (1,)), Layout.of(tensor).at(0)
+
+
+def _words(elements: torch.Tensor) -> torch.Tensor:
+    """Integers compare NaN and the sign of zero as stored, and wide ones compare faster."""
+    whole = elements.nbytes % 8 == 0 and elements.storage_offset() * elements.element_size() % 8 == 0
+    return elements.view(torch.int64 if whole else torch.uint8)

@@ -1,0 +1,143 @@
+"""Everything that a placed model needs while it runs."""
+
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from outsize.accelerator import Device, torch_device
+from outsize.checkpoint.layout import Layout
+from outsize.checkpoint.spill import Spill
+from outsize.planning.inventory import Role, owner_of
+from outsize.planning.options import Tier
+from outsize.planning.plan import Plan
+from outsize.progress import byte_progress
+from outsize.runtime.ceiling import Ceiling
+from outsize.runtime.lazy import LazyWeight
+from outsize.runtime.meter import carried_bytes
+from outsize.runtime.residency import Move, Mover, Tenant
+from outsize.runtime.streamer import Streamer
+from outsize.transfer.transfer import Traffic
+
+
+@dataclass(frozen=True)
+class Stats:
+    """What a model has done since it was loaded."""
+
+    bytes_read: int  # from files, whether the page cache had them or not
+    bytes_copied: int  # from the host to GPUs
+    stall_seconds: float  # spent waiting for reads
+    peak_bytes: dict[Device, int]  # weights, staging and calls, as far as measured
+
+
+class Runtime:
+    """Nothing that this owns refers back to it or to the model, so deleting the model frees it all at once."""
+
+    def __init__(self, plan: Plan, tenants: Sequence[Tenant], spill: Spill) -> None:
+        self.plan = plan
+        self.tenants = tenants
+        self._streamer = Streamer(plan.staging)
+        self._mover = Mover(self._streamer, spill, _weakly(self._make_room))
+        self._host_room = plan.budget.limits["cpu"] - plan.committed("cpu")
+        self._guests: set[Tenant] = set()  # residents of a GPU that wait in the host's spare room
+        self._calling: set[int] = set()
+        streaming = {tenant.device for tenant in tenants if tenant.tier != tenant.device}
+        self._ceilings = {
+            device: Ceiling(plan, device, tenants, self._streamer, _weakly(self._relocate)) for device in streaming
+        }
+
+    def settle(self, tensors: Sequence[torch.Tensor]) -> None:
+        """Puts each tenant's tensor where the plan says."""
+        moves = [(tenant, tensor, tenant.tier) for tenant, tensor in zip(self.tenants, tensors, strict=True)]
+        with byte_progress("Loading", sum(self.plan.resident_bytes.values())) as advance:
+            self._mover.move(moves, advance)
+        self._streamer.cache_when_reread([weight._backing.weight.source for weight in self._expect_calls()])
+        self._streamer.close()
+        self._streamer.traffic = Traffic()
+
+    def retire(self) -> None:
+        self._ceilings = {}
+        self._streamer.retire()
+
+    def bytes_beside_residents(self) -> dict[Device, int]:
+        """The rings, and the weights that the host keeps for GPUs."""
+        sizes = {device: self._streamer.allocated_bytes(device) for device in self.plan.staging}
+        sizes["cpu"] += sum(tenant.weight.nbytes for tenant in self.tenants if tenant.tier == "cpu" != tenant.device)
+        return sizes
+
+    def stats(self) -> Stats:
+        traffic = self._streamer.traffic
+        peaks = {
+            device: self._ceilings[device].peak
+            if device in self._ceilings
+            else resident + self._streamer.allocated_bytes(device) + self._guest_bytes * (device == "cpu")
+            for device, resident in self.plan.resident_bytes.items()
+        }
+        return Stats(traffic.bytes_read, traffic.bytes_copied, traffic.stall_seconds, peaks)
+
+    def begin_call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        with self._streamer.lock:
+            self._calling.add(threading.get_ident())
+            if len(self._calling) > 1:  # overlapping calls are measured together, as one
+                return
+            carried = carried_bytes((*args, *kwargs.values()))
+            for device, ceiling in self._ceilings.items():
+                tokens, estimate = self.plan.activations.for_call(args, kwargs, ceiling.share_of_layers)
+                ceiling.begin_call(tokens, carried.get(torch_device(device), 0), estimate)
+
+    def end_call(self) -> None:
+        with self._streamer.lock:
+            self._calling.discard(threading.get_ident())
+            for ceiling in self._ceilings.values():
+                ceiling.end_call()
+
+    def _make_room(self, device: Device, certain: int, likely: int) -> None:
+        if threading.get_ident() in self._calling and device in self._ceilings:
+            with self._streamer.lock:
+                self._ceilings[device].make_room(certain, likely)
+
+    @property
+    def _guest_bytes(self) -> int:
+        return sum(tenant.weight.nbytes for tenant in self._guests if tenant.tier == "cpu")
+
+    def _relocate(self, tenants: Sequence[Tenant], come_back: bool) -> None:
+        self._streamer.expect([])  # loading shares the rings with prefetching
+        room = self._host_room - self._guest_bytes if self.plan.budget.host_holds_weights else 0
+        moves: list[Move] = []
+        for tenant in tenants:
+            tier: Tier = tenant.device if come_back else "disk"
+            if not come_back and tenant.device != "cpu" and tenant.weight.nbytes <= room:
+                tier, room = "cpu", room - tenant.weight.nbytes
+                self._guests.add(tenant)
+            if (tensor := tenant.tensor) is not None:
+                moves.append((tenant, tensor, tier))
+        self._mover.move(moves)
+        self._expect_calls()
+
+    def _expect_calls(self) -> list[LazyWeight]:
+        """Guesses that weights are used as they were defined, and a module's smaller ones first, as operators take them."""
+        owners: dict[str, list[LazyWeight]] = {}
+        for tenant in self.tenants:
+            if tenant.weight.role is not Role.TABLE and isinstance(tensor := tenant.tensor, LazyWeight):
+                owners.setdefault(owner_of(tenant.weight.names[-1]), []).append(tensor)
+        # An output head is defined first, under the name of the embedding that it is tied to, but is used last.
+        tied = {owner_of(tenant.weight.names[-1]) for tenant in self.tenants if len(tenant.weight.names) > 1}
+        weights = [
+            weight for owner in sorted(owners, key=tied.__contains__) for weight in sorted(owners[owner], key=torch.Tensor.dim)
+        ]
+        weights = [weight for weight in weights if weight._backing.streamer is self._streamer]
+        self._streamer.expect([(weight._backing.weight, Layout.of(weight)) for weight in weights])
+        return weights
+
+
+def _weakly(method: Callable[..., None]) -> Callable[..., None]:
+    reference = weakref.WeakMethod(method)
+
+    def call(*args: Any) -> None:
+        if (bound := reference()) is not None:
+            bound(*args)
+
+    return call

@@ -1,0 +1,197 @@
+"""Brings a source's bytes to the device that uses them. Starting a fetch is apart from waiting for it."""
+
+import os
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from outsize.accelerator import Device
+from outsize.checkpoint.source import FileRange, InMemory, Source
+from outsize.planning.staging import SLOT_PADDING, Staging
+from outsize.transfer.link import Link
+from outsize.transfer.memory import HostBuffer
+from outsize.transfer.page_cache import is_cached, map_range
+from outsize.transfer.reader import BLOCK, Read, Reader
+from outsize.transfer.ring import Ring, Slot
+
+_SMALLEST_IN_PLACE = 64 * 1024
+# The CPU's float32 kernels round differently below 16-byte alignment, which is worth a copy unless that is dear.
+_SMALLEST_MISALIGNED = 2 * 1024 * 1024
+
+
+@dataclass
+class Traffic:
+    bytes_read: int = 0
+    bytes_copied: int = 0
+    stall_seconds: float = 0.0
+
+
+@dataclass(slots=True, eq=False)
+class Fetch:
+    """One source on its way. It passes through the host, and goes on to a GPU if that is where it is used."""
+
+    source: Source
+    device: Device
+    data: torch.Tensor | None = None  # the bytes at the furthest place they were sent to; None until mapped
+    read: Read | None = None
+    host_slot: Slot | None = None
+    gpu_slot: Slot | None = None
+    arrival: Any = None
+
+
+class Transfer:
+    """Not thread-safe. Fetches are advanced, awaited and finished in the order in which they began."""
+
+    def __init__(self, staging: Mapping[Device, Staging], traffic: Traffic) -> None:
+        self.traffic = traffic
+        self._staging = staging
+        self._process = os.getpid()
+        self._links = {gpu: Link(gpu) for gpu in staging if isinstance(gpu, int)}
+        self._rings: dict[Device, Ring] = {gpu: Ring(staging[gpu].ring, link.allocate) for gpu, link in self._links.items()}
+        self._rings["cpu"] = Ring(staging["cpu"].ring, partial(_allocate_host_ring, min(self._links, default=None)))
+        self._known_cached: set[FileRange] = set()
+        self.reader = Reader(staging["cpu"].scratch)
+
+    def close(self) -> None:
+        """Waits until nothing uses the rings. They are freed with this object."""
+        if self.is_usable:
+            self.reader.close()
+            for link in self._links.values():
+                link.drain()
+
+    @property
+    def is_usable(self) -> bool:
+        return self._process == os.getpid()  # threads do not survive a fork
+
+    def allocated_bytes(self, device: Device) -> int:
+        return self._rings[device].allocated_bytes
+
+    def link(self, gpu: int) -> Link:
+        return self._links[gpu]
+
+    def largest(self, device: Device) -> int:
+        """The most bytes that one fetch can bring."""
+        return min(self._rings[device].capacity, self._rings["cpu"].capacity) - SLOT_PADDING
+
+    def tile_bytes(self, device: Device) -> int:
+        """A size for fetches of which several fit at once."""
+        window = self._staging[device].window - BLOCK
+        return min(self.largest(device) // 3, window) if window > _SMALLEST_IN_PLACE else self.largest(device) // 3
+
+    @property
+    def loading_piece_bytes(self) -> int:
+        return (self._rings["cpu"].capacity - SLOT_PADDING) // 8
+
+    def begin(self, source: Source, device: Device) -> Fetch | None:
+        """Starts bringing `source` to the host. None if there is no room until an earlier fetch is finished."""
+        fetch, place = Fetch(source, device), source.verbatim
+        if isinstance(place, InMemory):
+            fetch.data = place.elements.view(torch.uint8)
+            return fetch
+        if not self._rings["cpu"].has_room(source.nbytes + 2 * BLOCK):
+            return None
+        if place is not None and (device != "cpu" or _usable_in_place(place)):
+            cached = place in self._known_cached or is_cached(place.file, place.offset, place.nbytes)
+            if cached and self._maps(place.nbytes):
+                self._known_cached.add(place)
+            else:
+                self._read_in_place(fetch, place, cached)
+        else:
+            fetch.host_slot, fetch.data = self._rings["cpu"].claim(source.nbytes)
+            fetch.read = self.reader.start(source, fetch.data.view(source.dtype), fetch.host_slot.fences)
+        self.traffic.bytes_read += place.nbytes if place else source.file_bytes
+        return fetch
+
+    def advance(self, fetch: Fetch) -> bool:
+        """Starts the copy to the GPU, if that takes no waiting. Returns whether it has been started."""
+        if fetch.arrival is None:
+            ring = self._rings[fetch.device]
+            if (fetch.read and not fetch.read.done()) or not ring.has_room(fetch.source.nbytes):
+                return False
+            fetch.gpu_slot, out = ring.claim(fetch.source.nbytes)
+            self.copy_into(out, fetch, fetch.gpu_slot.fences)
+        return True
+
+    def copy_into(self, out: torch.Tensor, fetch: Fetch, after: Sequence[Any]) -> None:
+        """Waits for the read, and starts the copy into GPU memory."""
+        assert isinstance(fetch.device, int) and fetch.data is not None
+        self._await_read(fetch)
+        fetch.arrival = self._links[fetch.device].copy(out, fetch.data, after)
+        fetch.data = out
+        self.traffic.bytes_copied += fetch.source.nbytes
+        if fetch.host_slot:
+            self._rings["cpu"].release(fetch.host_slot, [fetch.arrival])  # see Note [Fences]
+            fetch.host_slot = None
+
+    def wait(self, fetch: Fetch) -> torch.Tensor:
+        """The bytes, for operators that the caller issues between now and `finish`."""
+        self._await_read(fetch)
+        if fetch.device != "cpu":
+            self.advance(fetch)
+            self._links[fetch.device].compute_after(fetch.arrival)
+        return self._map(fetch.source) if fetch.data is None else fetch.data
+
+    def finish(self, fetch: Fetch) -> None:
+        """Frees the fetch's slots, whether it was used or not."""
+        if fetch.read:
+            fetch.read.cancel()
+        if fetch.host_slot:
+            self._rings["cpu"].release(fetch.host_slot, fetch.host_slot.fences)
+        if fetch.gpu_slot:
+            assert isinstance(fetch.device, int)
+            self._rings[fetch.device].release(fetch.gpu_slot, [self._links[fetch.device].mark_compute()])
+
+    def read_now(self, source: Source) -> torch.Tensor:
+        """The elements in new host memory, past the rings: for what is small and cannot be foreseen."""
+        started = time.perf_counter()
+        out = torch.empty(source.numel, dtype=source.dtype, device="cpu")
+        self.reader.read(source, out)
+        self.traffic.bytes_read += source.file_bytes
+        self.traffic.stall_seconds += time.perf_counter() - started
+        return out
+
+    def _maps(self, nbytes: int) -> bool:
+        return nbytes <= self._staging["cpu"].window
+
+    def _read_in_place(self, fetch: Fetch, place: FileRange, cached: bool) -> None:
+        lead = place.offset % BLOCK
+        fetch.host_slot, slot = self._rings["cpu"].claim(lead + place.nbytes + -(lead + place.nbytes) % BLOCK)
+        fetch.data = slot[lead : lead + place.nbytes]
+        fetch.read = self.reader.start_in_place(place, slot, cached=cached, after=fetch.host_slot.fences)
+
+    def _await_read(self, fetch: Fetch) -> None:
+        if fetch.read:
+            started = time.perf_counter()
+            fetch.read.wait()
+            fetch.read = None
+            self.traffic.stall_seconds += time.perf_counter() - started
+
+    def _map(self, source: Source) -> torch.Tensor:
+        place = source.verbatim
+        assert isinstance(place, FileRange)
+        mapped = map_range(place.file, place.offset, place.nbytes)
+        if mapped is not None and is_cached(place.file, place.offset, place.nbytes, mapped):
+            return mapped
+        # The pages have gone since, and others with them. Faulting them in would be several times slower than this.
+        self._known_cached.clear()
+        out = torch.empty(source.numel, dtype=source.dtype, device="cpu")
+        self._await_read(Fetch(source, "cpu", read=self.reader.start(source, out)))
+        return out.view(torch.uint8)
+
+
+def _usable_in_place(place: FileRange) -> bool:
+    itemsize = place.dtypes[0].itemsize
+    sensitive = itemsize >= 4 and place.offset % 16
+    return place.offset % itemsize == 0 and place.nbytes >= (_SMALLEST_MISALIGNED if sensitive else _SMALLEST_IN_PLACE)
+
+
+def _allocate_host_ring(gpu: int | None, nbytes: int) -> tuple[torch.Tensor, Sequence[Any]]:
+    buffer = HostBuffer(nbytes)
+    buffer.tensor()[::BLOCK].zero_()  # in memory from now on, so that its growth is never taken for a call's
+    if gpu is not None:
+        buffer.pin(gpu)
+    return buffer.tensor(), ()
