@@ -7,6 +7,7 @@ TORCH := torch==2.13.0
 
 test: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -m gpu --device sim $(ARGS)
 
 test-gpu: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -m gpu --device cuda $(ARGS)

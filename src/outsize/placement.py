@@ -63,7 +63,9 @@ def place(model: nn.Module, options: Options, stored: Mapping[int, View], dtypes
     modules = dict(model.named_modules(remove_duplicate=False))
     tenants = []
     for (weight, device, tier), (_, tensor) in zip(plan.assignments, inventory, strict=True):
-        origin = _assign(tensor, stored.get(id(tensor)), dtypes.get(id(tensor), tensor.dtype)) or origins.get(id(tensor))
+        origin = _assign(tensor, stored.get(id(tensor)), dtypes.get(id(tensor), tensor.dtype)) or origins.get(
+            id(tensor)
+        )
         tenants.append(Tenant(weight, device, tier, weakref.ref(modules[owner_of(weight.names[0])]), origin))
     runtime = _runtimes[model] = Runtime(plan, tenants, Spill(options.offload_dir))
     runtime.settle([tensor for _, tensor in inventory])
@@ -125,6 +127,7 @@ class _Conversion:
     def __init__(self, model: nn.Module, options: Options) -> None:
         self._model = weakref.ref(model)
         self._options = options
+        self._limits = options.max_memory if isinstance(options.max_memory, dict) else {}
 
     def __reduce__(self) -> Any:
         return _Conversion, (self._model(), self._options)
@@ -139,13 +142,14 @@ class _Conversion:
         if moved_to or any(probe.dtype != dtype for (_, dtype), probe in probes.items()):
             dtypes = {id(tensor): probes[tensor.device, tensor.dtype].dtype for tensor in tensors}
             place(model, self._computing_on(moved_to.pop()) if moved_to else self._options, {}, dtypes)
+            if successor := vars(model).get("_apply"):  # a device that the model has left keeps its limit
+                successor._limits = self._limits | successor._limits
         return model
 
     def _computing_on(self, target: torch.device) -> Options:
         if target.type not in ("cpu", gpu_type()):
             raise PlanError(f"An offloaded model cannot compute on {str(target)!r}.")
-        device, asked = device_key(target), self._options.max_memory
-        limits = dict(asked) if isinstance(asked, dict) else {}
+        device, asked, limits = device_key(target), self._options.max_memory, self._limits
         # A device that had no limit of its own takes over that of the device that computed.
         sizes = [size for key, size in limits.items() if key != "cpu"] or list(limits.values())
         inherited = asked if isinstance(asked, int) else max(sizes, default=UNLIMITED)

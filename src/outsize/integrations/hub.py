@@ -34,7 +34,9 @@ class Repository:
         if path.is_dir():
             return Repository(str(path), arguments)
         if path.exists():
-            raise CheckpointError(f"{str(path)!r} is a file. Pass its folder, or use outsize.load for a model of your own.")
+            raise CheckpointError(
+                f"{str(path)!r} is a file. Pass its folder, or use outsize.load for a model of your own."
+            )
         try:
             huggingface_hub.utils.validate_repo_id(os.fspath(name_or_dir))  # type: ignore[attr-defined]
         except HFValidationError:
@@ -59,7 +61,9 @@ class Repository:
     def describe(self, filename: str) -> Checkpoint:
         """The names, shapes and types, without downloading weights. Where they are not at hand, they read as zeros."""
         try:
-            return Repository(self.name, {**self.arguments, "local_files_only": True, "force_download": False}).open(filename)
+            return Repository(self.name, {**self.arguments, "local_files_only": True, "force_download": False}).open(
+                filename
+            )
         except CheckpointError:
             if self.is_local or self.arguments.get("local_files_only"):
                 raise
@@ -87,7 +91,9 @@ class Repository:
             raise self._lacks(filename) from None
 
     def _lacks(self, filename: str) -> CheckpointError:
-        return CheckpointError(f"Found no {filename} in {self.name!r}, whole or sharded. Outsize reads only safetensors.")
+        return CheckpointError(
+            f"Found no {filename} in {self.name!r}, whole or sharded. Outsize reads only safetensors."
+        )
 
     @contextmanager
     def _hub_errors(self) -> Iterator[None]:

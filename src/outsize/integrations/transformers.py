@@ -65,7 +65,9 @@ def build(
 def _read_config(repository: Repository, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """The config, and the arguments that it did not take as settings."""
     given = kwargs.pop("config", None)
-    for_loader = {name: kwargs.pop(name) for name in ("attn_implementation", "experts_implementation") if name in kwargs}
+    for_loader = {
+        name: kwargs.pop(name) for name in ("attn_implementation", "experts_implementation") if name in kwargs
+    }
     # Stated outright, or transformers would offer to run the checkpoint's code.
     for_loader["trust_remote_code"] = bool(kwargs.pop("trust_remote_code", False))
     for_loader["overrides"] = dict(kwargs)

@@ -55,7 +55,10 @@ class Activations:
 
     def for_call(self, args: Sequence[Any], kwargs: dict[str, Any], cache_share: float) -> tuple[int, int]:
         """The number of tokens in a call, and the bytes that it will allocate on a device with this share of layers."""
-        inputs = [*args[:1], *(value for name, value in kwargs.items() if "mask" not in name and "position" not in name)]
+        inputs = [
+            *args[:1],
+            *(value for name, value in kwargs.items() if "mask" not in name and "position" not in name),
+        ]
         tensors = [value for value in inputs if isinstance(value, torch.Tensor) and value.ndim and value.numel()]
         tokens, batch = max(((self._tokens(tensor), len(tensor)) for tensor in tensors), default=(0, 1))
         kept = kwargs.get("logits_to_keep")

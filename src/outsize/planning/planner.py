@@ -92,7 +92,9 @@ class Planner:
         excess = footprint(staging.ring, device) - staging.ring + staging.total - room
         smallest = stream.smallest(reads=False, computes=True).ring
         if excess > 0:  # the allocator would round the ring up past the budget
-            rounded = staging.ring - staging.ring % (2 * MiB) if staging.ring >= 10 * MiB else min(staging.ring // 2, MiB)
+            rounded = (
+                staging.ring - staging.ring % (2 * MiB) if staging.ring >= 10 * MiB else min(staging.ring // 2, MiB)
+            )
             return replace(staging, ring=max(rounded, smallest))
         return staging
 

@@ -98,7 +98,9 @@ class Crossing(Hook):
             return visit.moved[id(tensor)][1]
 
         args = _convert(args, bring, visit.shared, in_place=True)
-        return args, kwargs | {name: _convert(value, bring, visit.shared, in_place=True) for name, value in crossing.items()}
+        return args, kwargs | {
+            name: _convert(value, bring, visit.shared, in_place=True) for name, value in crossing.items()
+        }
 
     def after(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
         visits = self._visits.get(threading.get_ident(), [])
@@ -129,7 +131,9 @@ def _tracked_copy(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
         return tensor.to(device)
 
 
-def _convert(value: Any, change: Callable[[torch.Tensor], torch.Tensor], seen: dict[int, Any], *, in_place: bool) -> Any:
+def _convert(
+    value: Any, change: Callable[[torch.Tensor], torch.Tensor], seen: dict[int, Any], *, in_place: bool
+) -> Any:
     """Applies `change` to every tensor inside `value`. `seen` gathers the mutable containers, by `id`."""
     if isinstance(value, torch.Tensor):
         return change(value)

@@ -1,6 +1,7 @@
 """Keeps one device inside its budget while the model runs."""
 
 import logging
+import time
 from collections.abc import Callable, Sequence
 
 import torch
@@ -17,7 +18,9 @@ from outsize.runtime.streamer import Streamer
 
 # Thread pools, generated kernels and workspaces take up to this much in a first call, however small the model.
 _NOISE = {"cpu": 32 * MiB, "gpu": 64 * MiB}
-_MEASURE_EVERY = 4 * MiB
+# Measuring costs about as much as a small operator, so those are only sampled.
+_LARGE_OPERATOR = MiB
+_SAMPLE_SECONDS = 0.02
 _SMALLEST_WORTH_MOVING = 64 * 1024
 _GOLDEN_RATIO = 0.6180339887
 _logger = logging.getLogger(__name__)
@@ -52,7 +55,8 @@ class Ceiling:
         self._away: list[Tenant] = []
         self._freed = 0
         self._foreign: int | None = None
-        self._carried = self._estimate = self._unmeasured = 0
+        self._carried = self._estimate = 0
+        self._next_measurement = 0.0
         self._tokens = self._growth = 0
         self.share_of_layers = len(own) / len(tenants)
         self.peak = self._resident_bytes
@@ -80,8 +84,7 @@ class Ceiling:
 
     def make_room(self, certain: int, likely: int) -> None:
         """Before an operator that is `certain` to allocate so many bytes, and with its neighbours `likely` more."""
-        self._unmeasured += likely
-        if self._unmeasured < _MEASURE_EVERY:
+        if likely < _LARGE_OPERATOR and time.monotonic() < self._next_measurement:
             return
         charged = self._measure()
         self._growth = max(self._growth, charged + likely - self._carried)
@@ -110,7 +113,7 @@ class Ceiling:
         return footprint(tenant.weight.nbytes, self._device)
 
     def _measure(self) -> int:
-        self._unmeasured = 0
+        self._next_measurement = time.monotonic() + _SAMPLE_SECONDS
         charged = used_bytes(self._device) - (self._foreign or 0) - self._held
         self._record(charged)
         return charged

@@ -15,7 +15,6 @@ from outsize.runtime.prefetch import Offloaded
 from outsize.runtime.streamer import Streamer
 
 T = TypeVar("T")
-_VIEW_TRACKING = torch._C.DispatchKey.ADInplaceOrView
 
 
 class Backing(NamedTuple):
@@ -60,7 +59,11 @@ class LazyWeight(Storageless):
         fits = streamer.fits(weight, layout, self.dtype)
         if not fits and call.op in products.COMPOSITES:
             return call.decompose()
-        copies = {id(other): other.materialize() for other in call.tensors() if isinstance(other, LazyWeight) and other is not self}
+        copies = {
+            id(other): other.materialize()
+            for other in call.tensors()
+            if isinstance(other, LazyWeight) and other is not self
+        }
         output_bytes = products.output_bytes(call)
         make_room(weight.device, output_bytes, 2 * output_bytes or products.input_bytes(call))
 
@@ -70,8 +73,8 @@ class LazyWeight(Storageless):
             del copies[id(self)]
             return _detached_from(real, result) if output_bytes == 0 else result
 
-        if fits and call.op in products.COMPOSITES:
-            return streamer.lend(weight, layout, self.dtype, lambda real: self._run_like_a_parameter(run, real))
+        if fits and call.op in products.COMPOSITES and self.requires_grad:
+            return self._lend_as_parameter(run)
         if fits:
             return streamer.lend(weight, layout, self.dtype, run)
         if products.can_tile(call, self):
@@ -79,15 +82,16 @@ class LazyWeight(Storageless):
             return products.in_tiles(call.replacing(lambda lazy: copies.get(id(lazy), lazy)), self, tiles)
         return run(self.materialize())
 
-    def _run_like_a_parameter(self, run: Callable[[torch.Tensor], T], real: torch.Tensor) -> T:
+    def _lend_as_parameter(self, run: Callable[[torch.Tensor], T]) -> T:
         """Under inference mode `matmul` arrives whole, and picks its kernel by whether the weight requires grad."""
-        if not self.requires_grad:
-            return run(real)
-        with torch.inference_mode(False):
-            flagged = torch.empty(0, dtype=real.dtype, device=real.device)
-            flagged.set_(real.untyped_storage(), real.storage_offset(), real.shape, real.stride()).requires_grad_()
-        with torch._C._SetExcludeDispatchKeyGuard(_VIEW_TRACKING, False):  # so that views inherit the flag
-            return run(flagged)
+
+        def run_flagged(real: torch.Tensor) -> T:
+            flagged = real.detach().requires_grad_()
+            with torch.inference_mode():
+                return run(flagged)
+
+        with torch.inference_mode(False):  # views of a tensor made inside the mode would lose the flag
+            return self._backing.streamer.lend(self._backing.weight, Layout.of(self), self.dtype, run_flagged)
 
     def _look_up(self, call: Call, indices: torch.Tensor) -> torch.Tensor:
         weight, streamer, make_room = self._backing
@@ -114,7 +118,7 @@ class LazyWeight(Storageless):
             "needs one in preload=[...], or use a copy: weight.clone()."
         )
 
-    data_ptr = const_data_ptr = untyped_storage = __dlpack__ = _refuse_pointer  # type: ignore[assignment]
+    data_ptr = const_data_ptr = storage = untyped_storage = __dlpack__ = _refuse_pointer  # type: ignore[assignment]
 
     @property
     def data(self) -> torch.Tensor:

@@ -48,7 +48,9 @@ def output_bytes(call: Call) -> int:
 
 
 def input_bytes(call: Call) -> int:
-    return sum(tensor.numel() * tensor.element_size() for tensor in call.tensors() if not isinstance(tensor, Storageless))
+    return sum(
+        tensor.numel() * tensor.element_size() for tensor in call.tensors() if not isinstance(tensor, Storageless)
+    )
 
 
 def can_tile(call: Call, weight: torch.Tensor) -> bool:

@@ -126,7 +126,9 @@ class Runtime:
         # An output head is defined first, under the name of the embedding that it is tied to, but is used last.
         tied = {owner_of(tenant.weight.names[-1]) for tenant in self.tenants if len(tenant.weight.names) > 1}
         weights = [
-            weight for owner in sorted(owners, key=tied.__contains__) for weight in sorted(owners[owner], key=torch.Tensor.dim)
+            weight
+            for owner in sorted(owners, key=tied.__contains__)
+            for weight in sorted(owners[owner], key=torch.Tensor.dim)
         ]
         weights = [weight for weight in weights if weight._backing.streamer is self._streamer]
         self._streamer.expect([(weight._backing.weight, Layout.of(weight)) for weight in weights])

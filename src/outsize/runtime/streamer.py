@@ -84,8 +84,12 @@ class Streamer:
         """Calls `use` with a real tensor, which must fit the ring. See Note [Borrowed memory]."""
         span, layout = _locate(weight, layout, dtype)
         nbytes = (span.stop - span.start) * weight.source.dtype.itemsize
-        if nbytes == 0 or nbytes < min(_SMALL_SLICE, weight.source.nbytes // 2, self.transfer.tile_bytes(weight.device) // 4):
-            return use(layout.over(self.read_now(weight.source.slice(span.start, span.stop), weight.device).view(dtype)))
+        if nbytes == 0 or nbytes < min(
+            _SMALL_SLICE, weight.source.nbytes // 2, self.transfer.tile_bytes(weight.device) // 4
+        ):
+            return use(
+                layout.over(self.read_now(weight.source.slice(span.start, span.stop), weight.device).view(dtype))
+            )
         with self.lock:
             try:
                 transfer, prefetcher, _ = self._opened()

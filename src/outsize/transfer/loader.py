@@ -18,7 +18,9 @@ _SOURCES_AHEAD = 256
 _SMALLEST_PINNED = 64 * 1024
 
 
-def load(transfer: Transfer, sources: deque[Source], tier: Device, pin_for: int | None = None) -> Iterator[torch.Tensor]:
+def load(
+    transfer: Transfer, sources: deque[Source], tier: Device, pin_for: int | None = None
+) -> Iterator[torch.Tensor]:
     """Yields a flat tensor for each source in turn. The sources are consumed, so that memory behind them is freed."""
     return _load_host(transfer, sources, pin_for) if tier == "cpu" else _load_gpu(transfer, sources, tier)
 
@@ -44,7 +46,9 @@ def _load_host(transfer: Transfer, sources: deque[Source], pin_for: int | None) 
     ahead = 0
     while sources or pending:
         # A source that is in memory is there twice until its copy is handed over, so those go one at a time.
-        while sources and (not pending or (ahead < _BYTES_AHEAD and len(pending) < _SOURCES_AHEAD and sources[0].is_on_disk)):
+        while sources and (
+            not pending or (ahead < _BYTES_AHEAD and len(pending) < _SOURCES_AHEAD and sources[0].is_on_disk)
+        ):
             out, buffer = _allocate_host(sources[0].numel, sources[0].dtype, pinnable=pin_for is not None)
             pending.append((transfer.reader.start(sources.popleft(), out), out, buffer))
             ahead += out.nbytes

@@ -49,7 +49,9 @@ def is_cached(file: WeightFile, offset: int, nbytes: int, mapped: torch.Tensor |
     if mapped is None:
         return False
     start, state = mapped.data_ptr(), ctypes.create_string_buffer(1)
-    return all(libc.mincore((start + sample) & -mmap.PAGESIZE, 1, state) == 0 and state.raw[0] & 1 for sample in samples)
+    return all(
+        libc.mincore((start + sample) & -mmap.PAGESIZE, 1, state) == 0 and state.raw[0] & 1 for sample in samples
+    )
 
 
 def _reads_without_waiting(file: WeightFile, offsets: Sequence[int]) -> bool:

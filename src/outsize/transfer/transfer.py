@@ -51,7 +51,9 @@ class Transfer:
         self._staging = staging
         self._process = os.getpid()
         self._links = {gpu: Link(gpu) for gpu in staging if isinstance(gpu, int)}
-        self._rings: dict[Device, Ring] = {gpu: Ring(staging[gpu].ring, link.allocate) for gpu, link in self._links.items()}
+        self._rings: dict[Device, Ring] = {
+            gpu: Ring(staging[gpu].ring, link.allocate) for gpu, link in self._links.items()
+        }
         self._rings["cpu"] = Ring(staging["cpu"].ring, partial(_allocate_host_ring, min(self._links, default=None)))
         self._known_cached: set[FileRange] = set()
         self.reader = Reader(staging["cpu"].scratch)

@@ -1,0 +1,152 @@
+"""The budget is a ceiling, also for calls that need more than the reserve."""
+
+import json
+import re
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+from models import assert_same, evict, offloaded, save, twins
+from torch import nn
+
+import outsize
+from outsize.planning.sizes import parse_size
+from outsize.runtime.meter import release_cached
+
+MB = 10**6
+
+
+def deep(depth=60):
+    """4 MB a layer, and as much again in activations for every 1024 rows."""
+    return nn.Sequential(*(nn.Linear(1024, 1024, bias=False) for _ in range(depth)))
+
+
+class Hoarder(nn.Module):
+    """Keeps more than its shapes foretell: 256 KB for every layer and row."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = deep()
+
+    def forward(self, x):
+        kept = []
+        for layer in self.layers:
+            x = layer(x) * 1.7
+            time.sleep(0.003)
+            kept.append(torch.ones(len(x), 64_000, device=x.device))
+        return x
+
+
+@pytest.fixture
+def limits(target):
+    return target.limits(220 * MB, host=60 * MB)
+
+
+def test_residents_give_way_to_a_large_call_and_come_back(tmp_path, target, limits):
+    plain, model = twins(deep, tmp_path, target, max_memory=limits, reserve=10 * MB)
+    at_first = offloaded(model)
+    for index in set(range(60)) - {int(name.split(".")[0]) for name in at_first}:
+        model[index].weight.data[0, 0] = plain[index].weight.data[0, 0] = (
+            0.25 if index % 2 else plain[index].weight[0, 0]
+        )
+    large, small = target.randn(2500, 1024), target.randn(8, 1024)
+    with torch.no_grad():
+        assert_same(model(large), plain(large))
+        assert len(offloaded(model)) > len(at_first) + 10
+        assert_same(model(small), plain(small))
+        assert offloaded(model) == at_first
+    assert_same(model.state_dict(), plain.state_dict())
+    assert outsize.stats(model).peak_bytes[target.key] <= limits[target.key]
+
+
+def test_a_weight_with_a_live_view_does_not_give_way(tmp_path, target, limits):
+    _, model = twins(deep, tmp_path, target, max_memory=limits, reserve=10 * MB)
+    at_first = offloaded(model)
+    views = [layer.weight.detach() for layer in model]
+    with torch.no_grad():
+        model(target.randn(1500, 1024))
+    assert offloaded(model) == at_first and views
+
+
+def test_what_no_estimate_foresees_is_measured(tmp_path, target, limits):
+    plain, model = twins(Hoarder, tmp_path, target, max_memory=limits, reserve=10 * MB)
+    at_first, x = offloaded(model), target.randn(8, 1024)
+    with torch.no_grad():
+        expected = plain(x)
+        release_cached(target.key)
+        assert_same(model(x), expected)
+        assert len(offloaded(model)) > len(at_first) + 10
+        with pytest.raises(outsize.BudgetError, match="this call needs at least"):
+            model(target.randn(32, 1024))
+        assert_same(model(x), expected)
+
+
+def test_a_call_that_cannot_fit_is_refused_with_the_size_needed(tmp_path, target):
+    def build():
+        return nn.Sequential(deep(12), nn.Linear(1024, 20_000, bias=False))
+
+    _, model = twins(build, tmp_path, target, max_memory=target.limits(100 * MB))
+    x = target.randn(1500, 1024)
+    with torch.no_grad():
+        with pytest.raises(outsize.BudgetError) as refusal:
+            model(x)
+        needed = parse_size(re.search(r"needs at least ([0-9.]+[MG]B)", str(refusal.value))[1], "needed")
+        assert needed > 120 * MB
+        assert outsize.dispatch(model, max_memory={target.key: needed})(x).shape == (1500, 20_000)
+
+
+def test_the_programs_own_memory_is_not_charged_to_the_model(tmp_path, target, limits):
+    _, model = twins(deep, tmp_path, target, max_memory=limits, reserve=10 * MB)
+    at_first, kept = offloaded(model), []
+    with torch.no_grad():
+        for _ in range(4):
+            model(target.randn(8, 1024))
+            kept.append(torch.ones(100 * MB, dtype=torch.uint8, device=target.device))
+    assert offloaded(model) == at_first
+
+
+def test_a_gpu_never_holds_more_than_its_budget(tmp_path, gpu, limits):
+    path = save(Hoarder(), tmp_path)
+    with outsize.init_empty_weights():
+        model = Hoarder()
+    gpu.backend.empty_cache()
+    gpu.backend.reset_peak_memory_stats(0)
+    before = gpu.backend.memory_reserved(0)
+    outsize.load(model, path, max_memory=limits, reserve=10 * MB)
+    with torch.no_grad():
+        for _ in range(3):
+            model(gpu.randn(8, 1024))
+    assert gpu.backend.max_memory_reserved(0) - before <= limits[0]
+
+
+MEASURE = """
+import json, sys, torch, outsize
+def status(field):
+    return next(int(line.split()[1]) * 1024 for line in open("/proc/self/status") if line.startswith(field))
+before = status("VmRSS")
+with outsize.init_empty_weights():
+    model = torch.nn.Sequential(*(torch.nn.Linear(4096, 4096, bias=False) for _ in range(6)))
+budget, dtype, rows = json.loads(sys.argv[2])
+outsize.load(model, sys.argv[1], max_memory={"cpu": budget}, dtype=dtype)
+with torch.no_grad():
+    for count in (1, 1, rows, 1):
+        model(torch.ones(count, 4096, dtype=model[0].weight.dtype))
+print(status("VmHWM") - before)
+"""
+
+
+@pytest.fixture(scope="module")
+def large_file(tmp_path_factory):
+    return save(nn.Sequential(*(nn.Linear(4096, 4096, bias=False) for _ in range(6))), tmp_path_factory.mktemp("large"))
+
+
+@pytest.mark.parametrize(
+    ("budget", "dtype", "rows"), [(20 * MB, None, 1), (120 * MB, "bfloat16", 8), (300 * MB, None, 1500)]
+)
+@pytest.mark.parametrize("cold", [False, True])
+def test_a_process_stays_inside_the_budget(large_file, budget, dtype, rows, cold):
+    evict(large_file) if cold else large_file.read_bytes()
+    command = [sys.executable, "-c", MEASURE, large_file, json.dumps([budget, dtype, rows])]
+    assert int(subprocess.check_output(command)) <= budget * 1.05 + 64 * MB

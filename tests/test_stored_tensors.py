@@ -1,0 +1,80 @@
+"""Reshaping, casting and joining stored tensors reads nothing, and later gives what torch gives."""
+
+from unittest import mock
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from models import assert_same
+from safetensors.torch import save_file
+
+from outsize.checkpoint import source
+from outsize.checkpoint.file import WeightFile
+from outsize.checkpoint.folder import open_checkpoint
+from outsize.checkpoint.stored import StoredTensor
+from outsize.transfer.reader import Reader
+
+STEPS = [
+    lambda t, dim: t.transpose(0, dim),
+    lambda t, dim: t.contiguous(),
+    lambda t, dim: t.clone(),
+    lambda t, dim: t.to(torch.bfloat16),
+    lambda t, dim: t.float(),
+    lambda t, dim: t.chunk(2, dim)[-1],
+    lambda t, dim: t[..., ::2],
+    lambda t, dim: t.select(dim, -1) if t.ndim > 1 else t,
+    lambda t, dim: t.flatten(dim),
+    lambda t, dim: t.unsqueeze(0).expand(2, *t.shape),
+    lambda t, dim: torch.cat([t, t.narrow(dim, 0, 1).half()], dim),
+    lambda t, dim: torch.stack([t, t.bfloat16().to(t.dtype)], dim),
+]
+
+
+@pytest.fixture(scope="module")
+def pair(tmp_path_factory):
+    plain, path = torch.randn(4, 6, 5), tmp_path_factory.mktemp("stored") / "w.safetensors"
+    save_file({"w": plain}, path)
+    return plain, open_checkpoint(path)["w"]
+
+
+@settings(max_examples=400)
+@given(
+    st.lists(st.tuples(st.sampled_from(STEPS), st.integers(0, 3)), max_size=6),
+    st.sampled_from([1, 48, 10**6]),
+    st.data(),
+)
+def test_any_part_of_any_recipe_reads_as_torch_computes_it(pair, steps, shortest_run, data):
+    plain, lazy = pair[0], StoredTensor.of(pair[1])
+    with mock.patch.object(source, "SHORTEST_RUN_BYTES", shortest_run):
+        for step, dim in steps:
+            plain, lazy = step(plain, dim % plain.ndim), step(lazy, dim % lazy.ndim)
+        assert lazy.shape == plain.shape
+        if not isinstance(lazy, StoredTensor):  # only a join that torch lays out as channels-last is read at once
+            assert any(step in STEPS[-2:] for step, _ in steps)
+            return
+        dense = lazy.recipe.dense()
+        assert_same(dense.read(), plain)
+        whole = dense.source.read()
+        start = data.draw(st.integers(0, len(whole)))
+        stop = data.draw(st.integers(start, len(whole)))
+        part = dense.source.slice(start, stop)
+        assert_same(part.read(source.BUFFERED._replace(nbytes=32)), whole[start:stop])
+        out, reader = torch.empty(stop - start, dtype=whole.dtype), Reader(0)
+        reader.start(part, out).wait()
+        reader.close()
+        assert_same(out, whole[start:stop])
+
+
+def test_fusing_experts_reads_nothing(pair):
+    with mock.patch.object(WeightFile, "open", side_effect=AssertionError):
+        experts = torch.stack([StoredTensor.of(pair[1])[0] for _ in range(3)])
+        assert torch.cat([experts, experts], 1).transpose(1, 2).contiguous().half().recipe
+
+
+def test_a_write_shows_in_every_view_and_in_no_copy(pair):
+    plain, lazy = pair[0].clone(), StoredTensor.of(pair[1])
+    views, copies = (plain[1], lazy[1]), (plain.clone(), lazy.clone())
+    plain[:, 2].mul_(3), lazy[:, 2].mul_(3)
+    assert_same((lazy, views[1], copies[1]), (plain, views[0], copies[0]))
+    assert lazy.recipe is None

@@ -1,0 +1,192 @@
+"""`from_pretrained` and `plan` by name, beside transformers' own loader."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+import transformers
+from models import assert_same, is_plain, offloaded
+from safetensors.torch import load_file, save_file
+
+import outsize
+
+SIZES = {
+    "vocab_size": 600,
+    "hidden_size": 192,
+    "intermediate_size": 384,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+}
+ARCHITECTURES = {
+    "LlamaForCausalLM": {**SIZES, "tie_word_embeddings": True},
+    "MixtralForCausalLM": {**SIZES, "intermediate_size": 96, "num_key_value_heads": 2, "num_local_experts": 4},
+    "GPT2LMHeadModel": {
+        "vocab_size": 600,
+        "n_embd": 192,
+        "n_layer": 4,
+        "n_head": 4,
+        "bos_token_id": 1,
+        "eos_token_id": 2,
+    },
+    "T5ForConditionalGeneration": {
+        "vocab_size": 600,
+        "d_model": 192,
+        "d_ff": 384,
+        "num_layers": 2,
+        "decoder_start_token_id": 0,
+    },
+}
+
+
+def saved(folder, name="LlamaForCausalLM", dtype=torch.bfloat16, **kwargs):
+    model_class = getattr(transformers, name)
+    model_class(model_class.config_class(**ARCHITECTURES[name])).to(dtype).save_pretrained(folder, **kwargs)
+    return model_class
+
+
+def generated(model, tokens):
+    output = model.generate(
+        tokens,
+        attention_mask=torch.ones_like(tokens),
+        max_new_tokens=4,
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+    return output.sequences, output.logits
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_generate_gives_the_plain_models_tokens_and_logits(tmp_path, target, placement, name):
+    options = {"experts_implementation": "eager"} if target.kind == "sim" and "Mixtral" in name else {}
+    plain = saved(tmp_path, name, max_shard_size="1MB").from_pretrained(tmp_path, **options).to(target.device)
+    model = outsize.from_pretrained(tmp_path, **placement, **options)
+    assert type(model) is type(plain) and not model.training and model.device == target.device
+    assert offloaded(model) and model.name_or_path == str(tmp_path)
+    tokens = target.tokens(2, 5)
+    assert_same(generated(model, tokens), generated(plain, tokens))
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_generate_spans_two_gpus(tmp_path, two_gpus, name):
+    options = {"experts_implementation": "eager"} if "Mixtral" in name else {}
+    plain = saved(tmp_path, name).from_pretrained(tmp_path, **options).to(two_gpus.device)
+    model = outsize.from_pretrained(tmp_path, device_map="balanced", **options)
+    assert len({parameter.device for parameter in model.parameters()}) > 1
+    tokens = two_gpus.tokens(2, 5)
+    assert_same(generated(model, tokens), generated(plain, tokens))
+
+
+def test_a_static_cache_gives_the_same_tokens(tmp_path, target):
+    plain = saved(tmp_path, dtype=torch.float32).from_pretrained(tmp_path).to(target.device)
+    model, tokens = outsize.from_pretrained(tmp_path, device_map="disk"), target.tokens(1, 5)
+    options = {"max_new_tokens": 6, "cache_implementation": "static"}
+    assert_same(model.generate(tokens, **options), plain.generate(tokens, **options, disable_compile=True))
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize("dtype", [None, torch.float16])
+def test_a_model_that_fits_is_the_one_that_transformers_loads(tmp_path, target, name, dtype):
+    plain = saved(tmp_path, name, torch.float32).from_pretrained(tmp_path, dtype=dtype)
+    model = outsize.from_pretrained(str(tmp_path), dtype=dtype, device_map=target.key)
+    assert is_plain(model, target.device)
+    assert_same([*model.parameters(), *model.buffers()], [*plain.parameters(), *plain.buffers()])
+    assert model.generation_config == plain.generation_config and model.config.to_dict() == plain.config.to_dict()
+
+
+@pytest.mark.parametrize("equal", [True, False])
+def test_tied_weights_that_are_both_stored_follow_transformers(tmp_path, equal):
+    saved(tmp_path)
+    state = load_file(tmp_path / "model.safetensors")
+    state["lm_head.weight"] = state["model.embed_tokens.weight"].clone()
+    state["lm_head.weight"][-1, -1] += not equal
+    save_file(state, tmp_path / "model.both.safetensors")
+    model = outsize.from_pretrained(tmp_path, device_map="disk", variant="both")
+    assert (model.lm_head.weight is model.model.embed_tokens.weight) == equal
+    assert_same(model.lm_head.weight, state["lm_head.weight"])
+
+
+def test_the_class_and_transformers_own_arguments_can_be_given(tmp_path):
+    saved(tmp_path / "inner")
+    model = outsize.from_pretrained(
+        tmp_path,
+        subfolder="inner",
+        model_class=transformers.AutoModelForSequenceClassification,
+        num_labels=5,
+        attn_implementation="eager",
+        device_map="disk",
+    )
+    assert model(torch.tensor([[5, 6]])).logits.shape == (1, 5)
+    assert model.config._attn_implementation == "eager"
+
+
+def test_the_plan_by_name_is_the_one_that_loading_follows(tmp_path, target):
+    saved(tmp_path)
+    options = {"max_memory": target.limits(2_000_000), "reserve": 0}
+    plan, model = outsize.plan(tmp_path, **options), outsize.from_pretrained(tmp_path, **options)
+    assert 0 < plan.streamed_bytes == sum(p.nbytes for name, p in model.named_parameters() if name in offloaded(model))
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ({"intermediate_size": 100}, "do not match its config"),
+        ({"architectures": ["pipeline"]}, "Pass model_class"),
+        ({"transformers_weights": "../model.safetensors"}, "not a file inside its folder"),
+        ({"quantization_config": {"quant_method": "gptq", "bits": 4}}, "gptq"),
+        ({"model_type": "own", "auto_map": {"AutoConfig": "code.Config"}}, "trust_remote_code"),
+    ],
+)
+def test_a_config_that_cannot_be_followed_is_refused(tmp_path, setting, message):
+    saved(tmp_path)
+    (tmp_path / "code.py").write_text("raise SystemExit('the checkpoint ran code')")
+    config = tmp_path / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | setting))
+    with pytest.raises(outsize.CheckpointError, match=message):
+        outsize.from_pretrained(tmp_path)
+
+
+def test_saving_an_offloaded_model_is_refused_and_harms_no_file(tmp_path):
+    saved(tmp_path, max_shard_size="1MB")
+    before = {path: path.read_bytes() for path in tmp_path.glob("model*")}
+    with pytest.raises(outsize.OutsizeError, match="offloaded"):
+        outsize.from_pretrained(tmp_path, device_map="disk").save_pretrained(tmp_path)
+    assert {path: path.read_bytes() for path in tmp_path.glob("model*")} == before
+
+
+def test_nothing_needs_accelerate_and_the_core_needs_no_transformers(tmp_path):
+    saved(tmp_path, "T5ForConditionalGeneration")
+    script = """
+import sys
+sys.modules["accelerate"] = None
+import torch, outsize
+outsize.dispatch(torch.nn.Linear(2, 2), device_map="disk")(torch.ones(2))
+assert "transformers" not in sys.modules
+outsize.from_pretrained(sys.argv[1], device_map="disk").generate(torch.tensor([[5, 6]]), max_new_tokens=2)
+"""
+    assert subprocess.run([sys.executable, "-c", script, tmp_path]).returncode == 0
+
+
+SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.mark.hub
+def test_a_real_model_gives_its_own_tokens_in_250_mb(monkeypatch):
+    monkeypatch.delenv("XDG_CACHE_HOME")
+    model, plain = (
+        outsize.from_pretrained(SMALL, max_memory="250MB"),
+        transformers.AutoModelForCausalLM.from_pretrained(SMALL),
+    )
+    tokens = transformers.AutoTokenizer.from_pretrained(SMALL)(
+        "The capital of France is", return_tensors="pt"
+    ).input_ids
+    assert offloaded(model)
+    assert_same(generated(model, tokens), generated(plain, tokens))
+
+
+@pytest.mark.hub
+def test_planning_a_hub_model_downloads_no_weights(tmp_path):
+    plan = outsize.plan(SMALL, max_memory="250MB", cache_dir=tmp_path)
+    assert plan.streamed_bytes + plan.resident_bytes["cpu"] == pytest.approx(269e6, rel=0.01)
+    assert sum(path.stat().st_size for path in tmp_path.rglob("*")) < 10**6
