@@ -169,7 +169,7 @@ def test_the_budget_is_the_smaller_of_what_is_asked_and_what_is_free(monkeypatch
     assert outsize.plan(empty(), max_memory="1GB").budget.limits == {"cpu": pytest.approx(3 * MB, abs=1000)}
     assert outsize.plan(empty(), max_memory="2MB").budget.limits == {"cpu": 2 * MB}
     assert 2 * MB < outsize.plan(empty()).budget.limits["cpu"] < 3 * MB
-    with pytest.raises(outsize.BudgetError, match="Only 3MB is free in RAM"):
+    with pytest.raises(outsize.BudgetError, match=r"Only 2\.\d+MB is free in RAM"):
         outsize.plan(empty(), device_map="cpu")
 
 

@@ -104,6 +104,7 @@ class Storageless(torch.Tensor):
         raise NotImplementedError
 
     @classmethod
+    @torch._disable_dynamo
     def __torch_dispatch__(cls, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         call = Call(op, args, kwargs or {})
         kind = kind_of(op)

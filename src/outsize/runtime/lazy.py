@@ -15,6 +15,7 @@ from outsize.runtime.prefetch import Offloaded
 from outsize.runtime.streamer import Streamer
 
 T = TypeVar("T")
+_VIEW_TRACKING = torch._C.DispatchKey.ADInplaceOrView  # off inside a dispatch; views inherit requires_grad through it
 
 
 class Backing(NamedTuple):
@@ -87,7 +88,7 @@ class LazyWeight(Storageless):
 
         def run_flagged(real: torch.Tensor) -> T:
             flagged = real.detach().requires_grad_()
-            with torch.inference_mode():
+            with torch.inference_mode(), torch._C._SetExcludeDispatchKeyGuard(_VIEW_TRACKING, False):
                 return run(flagged)
 
         with torch.inference_mode(False):  # views of a tensor made inside the mode would lose the flag
