@@ -3,7 +3,6 @@
 import errno
 import fcntl
 import json
-import mmap
 import os
 import time
 
@@ -146,7 +145,7 @@ def test_odd_file_systems_give_the_same_numbers(tmp_path, target, monkeypatch, q
     owner, name, replacement = {
         "no direct flag": (fcntl, "fcntl", refuse(errno.EINVAL)),
         "no direct read": (os, "preadv", no_direct_read),
-        "no mappings": (mmap, "mmap", refuse(errno.ENODEV)),
+        "no mappings": (page_cache.Mapping, "of", lambda file: None),
         "short reads": (os, "preadv", lambda descriptor, views, offset: preadv(descriptor, [views[0][:9001]], offset)),
         "another owner": (os, "geteuid", lambda: 54321),
     }[quirk]
@@ -167,7 +166,7 @@ def test_cold_weights_are_read_directly_then_cached_then_mapped(tmp_path, monkey
     parts = [view.source.verbatim for view in open_checkpoint(path).values()]
 
     def cached():
-        return sum(page_cache.is_cached(part.file, part.offset, part.nbytes) for part in parts)
+        return sum(page_cache.PageCache().holds(part.file, part.offset, part.nbytes) for part in parts)
 
     if cached() == len(parts):
         pytest.skip("the temporary folder is in RAM")

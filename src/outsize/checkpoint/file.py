@@ -37,6 +37,15 @@ class WeightFile:
             raise self._changed()
         return descriptor
 
+    def check(self) -> None:
+        """Comes before each use of a mapping: touching one whose file has shrunk would kill the process."""
+        try:
+            status = self.path.stat()
+        except OSError as error:
+            raise self._unreadable(error) from error
+        if _identity(status) != self._identity:
+            raise self._changed()
+
     def read_into(self, descriptor: int, buffer: memoryview, offset: int) -> None:
         """Fills `buffer`, except for any part that lies past the end of the file."""
         wanted = min(len(buffer), self.size - offset)

@@ -126,7 +126,7 @@ Segment = FileRange | InMemory | Gathered
 class Source:
     """A flat run of elements of one type. Immutable."""
 
-    __slots__ = ("_starts", "dtype", "nbytes", "numel", "segments")
+    __slots__ = ("_starts", "dtype", "nbytes", "numel", "segments", "verbatim")
 
     def __init__(self, dtype: torch.dtype, segments: Iterable[Segment]) -> None:
         self.dtype = dtype
@@ -134,6 +134,9 @@ class Source:
         self._starts = tuple(accumulate((segment.numel for segment in self.segments), initial=0))
         self.numel = self._starts[-1]
         self.nbytes = self.numel * dtype.itemsize
+        # The one place that holds these bytes exactly as they are needed, if there is one.
+        only = self.segments[0] if len(self.segments) == 1 else None
+        self.verbatim = only if isinstance(only, FileRange | InMemory) and len(only.dtypes) == 1 else None
 
     @staticmethod
     def in_file(file: WeightFile, offset: int, numel: int, dtype: torch.dtype) -> "Source":
@@ -142,13 +145,6 @@ class Source:
     @staticmethod
     def in_memory(elements: torch.Tensor) -> "Source":
         return Source(elements.dtype, [InMemory(elements, (elements.dtype,))])
-
-    @property
-    def verbatim(self) -> FileRange | InMemory | None:
-        """The one place that holds these bytes exactly as they are needed, if there is one."""
-        if len(self.segments) == 1 and not isinstance(only := self.segments[0], Gathered) and len(only.dtypes) == 1:
-            return only
-        return None
 
     def leaves(self) -> Iterator[FileRange | InMemory]:
         for segment in self.segments:

@@ -1,7 +1,7 @@
 """What every tensor without storage shares: views stay lazy, and operators are sorted by their schemas."""
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from enum import Enum, auto
 from functools import cache
 from typing import Any, NamedTuple, Self
@@ -31,10 +31,10 @@ class Call(NamedTuple):
     args: Sequence[Any]
     kwargs: dict[str, Any]
 
-    def tensors(self) -> Iterator[torch.Tensor]:
+    def tensors(self) -> list[torch.Tensor]:
         return _tensors_in((*self.args, *self.kwargs.values()))
 
-    def written(self) -> Iterator[torch.Tensor]:
+    def written(self) -> list[torch.Tensor]:
         given = {argument.name: value for argument, value in zip(self.op._schema.arguments, self.args, strict=False)}
         given |= self.kwargs
         return _tensors_in([given.get(argument.name) for argument in self.op._schema.arguments if argument.is_write])
@@ -45,24 +45,27 @@ class Call(NamedTuple):
 
     def replacing(self, replace: Callable[[Any], Any]) -> "Call":
         """The call with `replace(tensor)` in place of each tensor that has no storage."""
-
-        def visit(value: Any) -> Any:
-            if isinstance(value, Storageless):
-                return replace(value)
-            return [visit(item) for item in value] if type(value) in (list, tuple) else value
-
-        return Call(self.op, [*map(visit, self.args)], {name: visit(value) for name, value in self.kwargs.items()})
+        kwargs = self.kwargs and {name: _replaced(value, replace) for name, value in self.kwargs.items()}
+        return Call(self.op, [_replaced(value, replace) for value in self.args], kwargs)
 
     def decompose(self) -> Any:
         return self.op._op_dk(_COMPOSITE, *self.args, **self.kwargs)
 
 
-def _tensors_in(values: Sequence[Any]) -> Iterator[torch.Tensor]:
+def _tensors_in(values: Sequence[Any]) -> list[torch.Tensor]:
+    tensors = []
     for value in values:
         if isinstance(value, torch.Tensor):
-            yield value
-        elif isinstance(value, list | tuple):
-            yield from _tensors_in(value)
+            tensors.append(value)
+        elif isinstance(value, (list, tuple)):
+            tensors += _tensors_in(value)
+    return tensors
+
+
+def _replaced(value: Any, replace: Callable[[Any], Any]) -> Any:
+    if isinstance(value, Storageless):
+        return replace(value)
+    return [_replaced(item, replace) for item in value] if type(value) in (list, tuple) else value
 
 
 @cache

@@ -14,11 +14,11 @@ from outsize.planning.sizes import format_size
 from outsize.planning.staging import Staging, Stream
 
 # The default reserve serves a call of this many tokens. Resident weights give way to a longer one.
-_USUAL_TOKENS = 512
+_USUAL_TOKENS = 256
 _FEWEST_TOKENS = 4
 # Fetching a weight this small costs more in overhead than in bytes.
 _SMALL_WEIGHT = 64 * 1024
-_DEPTH_SHARE = 1 / 4
+_DEPTH_SHARE = 1 / 3
 # Loading a model that fits on its GPUs has nothing to overlap with, so any ring that keeps the disk busy will do.
 _LOADING = Stream(slot=32 * MiB, indivisible=4096, nbytes=1024 * MiB, preload=0)
 

@@ -9,7 +9,9 @@ from outsize.planning.inventory import Role, Weight
 
 # Room in a slot to round a read out to whole disk blocks.
 SLOT_PADDING = 3 * 4096
-_DEPTH = 4
+# Slots in a ring. A disk's ring is deeper, because the host refills it and may be late.
+_LINK_DEPTH, _DISK_DEPTH = 4, 6
+_FEWEST_REPEATS = 4
 # A disk or a link runs at full speed only with this much asked of it at once.
 _BUSY_RING = 32 * MiB
 _SMALLEST_TILE = 32 * 1024
@@ -40,7 +42,7 @@ class Stream:
     @staticmethod
     def of(weights: Sequence[Weight], *, skip_outliers: bool) -> "Stream":
         """An outlier, such as an output head, is better kept resident or cut into tiles than made room for."""
-        sizes = nlargest(_DEPTH, (weight.nbytes for weight in weights if weight.role is not Role.TABLE)) or [0]
+        sizes = nlargest(_FEWEST_REPEATS, (weight.nbytes for weight in weights if weight.role is not Role.TABLE)) or [0]
         slot = max(size for size in sizes if size <= 2 * sizes[-1]) if skip_outliers else sizes[0]
         pieces = (
             weight.nbytes if weight.role is Role.OTHER else max(weight.shape) * weight.itemsize for weight in weights
@@ -62,10 +64,10 @@ class Stream:
         least = self.smallest(reads=reads, computes=computes)
         slot = self.slot + SLOT_PADDING
         maps = reads and computes
-        scratch = min(max(min(room // 64, self.nbytes // 8), least.scratch), _LARGEST_SCRATCH) if reads else 0
+        scratch = min(max(min(room // 16, self.nbytes // 8), least.scratch), _LARGEST_SCRATCH) if reads else 0
         scratch = min(scratch, least.scratch + room - least.total)
         room -= least.preload + scratch
-        wanted = max(_DEPTH * slot, min(_BUSY_RING, self.nbytes // 4)) + maps * slot
+        wanted = max((_DISK_DEPTH if reads else _LINK_DEPTH) * slot, min(_BUSY_RING, self.nbytes // 4)) + maps * slot
         size = min(wanted, max(int(room * share), (2 + maps) * slot), room)
         # Whole weights give the plain model's bits, so a ring that holds one comes before the window.
         ring_first = slot if size >= slot else least.ring

@@ -1,6 +1,7 @@
 """The tensor that stands in a model for an offloaded weight. The operator that consumes it fetches it."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
@@ -48,51 +49,36 @@ class LazyWeight(Storageless):
                     if call.op is aten.detach_.default:
                         return tensor
                     tensor.refuse_edit(f"by {call.op._opname}")
-        if self.dtype == self._backing.weight.source.dtype and (indices := rows.indices_of(call, self)) is not None:
+        if (indices := rows.indices_of(call, self)) is not None and self.dtype == self._backing.weight.source.dtype:
             return self._look_up(call, indices)
-        # The largest weight is used where it arrives. Any others are copied out, so only one slot is ever held.
-        main = max((tensor for tensor in call.tensors() if isinstance(tensor, LazyWeight)), key=torch.numel)
-        return main._lend_to(call)
+        lazies = [tensor for tensor in call.tensors() if type(tensor) is LazyWeight]
+        if len(lazies) == 1:
+            return self._lend_to(call, {})
+        # The largest weight is used where it arrives. The others are copied out, so only one slot is ever held.
+        main = max(lazies, key=torch.numel)
+        return main._lend_to(call, {id(other): other.materialize() for other in lazies if other is not main})
 
-    def _lend_to(self, call: Call) -> Any:
+    def _lend_to(self, call: Call, copies: dict[int, torch.Tensor]) -> Any:
         weight, streamer, make_room = self._backing
-        layout = Layout.of(self)
-        fits = streamer.fits(weight, layout, self.dtype)
-        if not fits and call.op in products.COMPOSITES:
-            return call.decompose()
-        copies = {
-            id(other): other.materialize()
-            for other in call.tensors()
-            if isinstance(other, LazyWeight) and other is not self
-        }
+        route = streamer.route(weight, Layout.of(self), self.dtype)
+        if not route.fits and call.op in products.COMPOSITES:
+            return call.replacing(lambda lazy: copies.get(id(lazy), lazy)).decompose()
         output_bytes = products.output_bytes(call)
         make_room(weight.device, output_bytes, 2 * output_bytes or products.input_bytes(call))
 
         def run(real: torch.Tensor) -> Any:
-            copies[id(self)] = real
-            result = call.run(lambda lazy: copies.get(id(lazy)))
-            del copies[id(self)]
-            return _detached_from(real, result) if output_bytes == 0 else result
+            result = call.run(lambda lazy: real if lazy is self else copies.get(id(lazy), lazy))
+            return result if output_bytes else _detached_from(real, result)
 
-        if fits and call.op in products.COMPOSITES and self.requires_grad:
-            return self._lend_as_parameter(run)
-        if fits:
-            return streamer.lend(weight, layout, self.dtype, run)
+        if route.fits and call.op in products.COMPOSITES and self.requires_grad:
+            with torch.inference_mode(False):  # views of a tensor made inside the mode would lose the flag
+                return streamer.lend(route, partial(_run_as_parameter, run))
+        if route.fits:
+            return streamer.lend(route, run)
         if products.can_tile(call, self):
-            tiles = streamer.cuts(weight, layout, self.dtype)
+            tiles = streamer.cuts(weight, Layout.of(self), self.dtype)
             return products.in_tiles(call.replacing(lambda lazy: copies.get(id(lazy), lazy)), self, tiles)
         return run(self.materialize())
-
-    def _lend_as_parameter(self, run: Callable[[torch.Tensor], T]) -> T:
-        """Under inference mode `matmul` arrives whole, and picks its kernel by whether the weight requires grad."""
-
-        def run_flagged(real: torch.Tensor) -> T:
-            flagged = real.detach().requires_grad_()
-            with torch.inference_mode(), torch._C._SetExcludeDispatchKeyGuard(_VIEW_TRACKING, False):
-                return run(flagged)
-
-        with torch.inference_mode(False):  # views of a tensor made inside the mode would lose the flag
-            return self._backing.streamer.lend(self._backing.weight, Layout.of(self), self.dtype, run_flagged)
 
     def _look_up(self, call: Call, indices: torch.Tensor) -> torch.Tensor:
         weight, streamer, make_room = self._backing
@@ -139,6 +125,13 @@ class LazyWeight(Storageless):
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:
         return f"LazyWeight({self._backing.weight.name!r}, size={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}')"
+
+
+def _run_as_parameter(run: Callable[[torch.Tensor], T], real: torch.Tensor) -> T:
+    """Under inference mode `matmul` arrives whole, and picks its kernel by whether the weight requires grad."""
+    flagged = real.detach().requires_grad_()
+    with torch.inference_mode(), torch._C._SetExcludeDispatchKeyGuard(_VIEW_TRACKING, False):
+        return run(flagged)
 
 
 def _detached_from(borrowed: torch.Tensor, result: Any) -> Any:

@@ -3,7 +3,7 @@
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 
@@ -12,7 +12,7 @@ from outsize.checkpoint.layout import Layout
 from outsize.checkpoint.source import FileRange, Source
 from outsize.planning.staging import Staging
 from outsize.runtime.prefetch import Offloaded, Order, Prefetcher, Span
-from outsize.transfer.page_cache import fill_in_background
+from outsize.transfer.cache_filler import fill_in_background
 from outsize.transfer.transfer import Traffic, Transfer
 
 T = TypeVar("T")
@@ -21,6 +21,17 @@ T = TypeVar("T")
 _ALIGNMENT = 256
 # Slices this small, such as the positions of a prompt, differ from call to call. They bypass the order.
 _SMALL_SLICE = 256 * 1024
+_MOST_ROUTES = 200_000
+
+
+class Route(NamedTuple):
+    """How one view of a weight is brought in. Worked out once, since the same views come in every call."""
+
+    span: Span
+    layout: Layout  # inside the span
+    dtype: torch.dtype
+    fits: bool
+    is_small_slice: bool
 
 
 class Streamer:
@@ -35,6 +46,7 @@ class Streamer:
         self.traffic = Traffic()
         self._staging = staging
         self._order = Order([])
+        self._routes: dict[tuple[Offloaded, Layout, torch.dtype], Route] = {}
         self._to_cache: list[FileRange] = []
         self._bytes_before_caching = 0
         self._stop_caching = threading.Event()
@@ -63,6 +75,7 @@ class Streamer:
     def expect(self, weights: Sequence[tuple[Offloaded, Layout]]) -> None:
         """Takes these weights, whole and in this order, as the first guess at what each call uses."""
         with self.lock:
+            self._routes.clear()
             self._order = Order([span for weight, layout in weights for span in self._spans(weight, layout)])
             if self._open and self._open[0].is_usable:
                 transfer, prefetcher, close = self._open
@@ -74,28 +87,32 @@ class Streamer:
         self._to_cache = [leaf for source in sources for leaf in source.leaves() if isinstance(leaf, FileRange)]
         self._bytes_before_caching = sum(part.nbytes for part in self._to_cache) + self._staging["cpu"].ring
 
-    def fits(self, weight: Offloaded, layout: Layout, dtype: torch.dtype) -> bool:
-        return layout.extent * dtype.itemsize <= self.transfer.largest(weight.device)
+    def route(self, weight: Offloaded, layout: Layout, dtype: torch.dtype) -> Route:
+        try:
+            return self._routes[weight, layout, dtype]
+        except KeyError:
+            if len(self._routes) >= _MOST_ROUTES:
+                self._routes.clear()
+        span, inner = _locate(weight, layout, dtype)
+        nbytes = (span.stop - span.start) * weight.source.dtype.itemsize
+        small = min(_SMALL_SLICE, weight.source.nbytes // 2, self.transfer.tile_bytes(weight.device) // 4)
+        fits = layout.extent * dtype.itemsize <= self.transfer.largest(weight.device)
+        return self._routes.setdefault((weight, layout, dtype), Route(span, inner, dtype, fits, nbytes <= small))
 
     def cuts(self, weight: Offloaded, layout: Layout, dtype: torch.dtype) -> Iterator[tuple[int, int]]:
         return layout.cuts(self.transfer.tile_bytes(weight.device) // dtype.itemsize)
 
-    def lend(self, weight: Offloaded, layout: Layout, dtype: torch.dtype, use: Callable[[torch.Tensor], T]) -> T:
+    def lend(self, route: Route, use: Callable[[torch.Tensor], T]) -> T:
         """Calls `use` with a real tensor, which must fit the ring. See Note [Borrowed memory]."""
-        span, layout = _locate(weight, layout, dtype)
-        nbytes = (span.stop - span.start) * weight.source.dtype.itemsize
-        if nbytes == 0 or nbytes < min(
-            _SMALL_SLICE, weight.source.nbytes // 2, self.transfer.tile_bytes(weight.device) // 4
-        ):
-            return use(
-                layout.over(self.read_now(weight.source.slice(span.start, span.stop), weight.device).view(dtype))
-            )
+        span, layout, dtype, _, is_small_slice = route
+        if is_small_slice:
+            elements = self.read_now(span.weight.source.slice(span.start, span.stop), span.weight.device)
+            return use(layout.over(elements.view(dtype)))
         with self.lock:
             try:
                 transfer, prefetcher, _ = self._opened()
                 data = transfer.wait(prefetcher.take(span))
                 result = use(layout.over(data.view(dtype)))
-                del data  # unmaps
                 prefetcher.give_back(span)
             except BaseException:  # Ctrl-C may strike between any two lines, so no bookkeeping is trusted
                 self.close()
@@ -107,8 +124,8 @@ class Streamer:
 
     def copy_to(self, out: torch.Tensor, weight: Offloaded, layout: Layout) -> torch.Tensor:
         """Copies a view of any size."""
-        if self.fits(weight, layout, out.dtype):
-            return self.lend(weight, layout, out.dtype, out.copy_)
+        if (route := self.route(weight, layout, out.dtype)).fits:
+            return self.lend(route, out.copy_)
         dim = layout.outer_dim
         for start, length in self.cuts(weight, layout, out.dtype):
             self.copy_to(out.narrow(dim, start, length), weight, layout.narrow(dim, start, length))
@@ -133,8 +150,8 @@ class Streamer:
 
     def _spans(self, weight: Offloaded, layout: Layout) -> Iterator[Span]:
         dtype = weight.source.dtype
-        if self.fits(weight, layout, dtype):
-            yield _locate(weight, layout, dtype)[0]
+        if (route := self.route(weight, layout, dtype)).fits:
+            yield route.span
         else:
             for start, length in self.cuts(weight, layout, dtype):
                 yield from self._spans(weight, layout.narrow(layout.outer_dim, start, length))

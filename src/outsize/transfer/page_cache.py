@@ -1,57 +1,83 @@
-"""Uses the kernel's page cache: asks what it holds, maps that without a copy, and fills it where RAM has room."""
+"""Asks what the kernel's page cache holds, and maps that without a copy."""
 
 import ctypes
-import logging
 import mmap
 import os
 import random
-import threading
+import weakref
 from collections.abc import Sequence
-from contextlib import suppress
 
 import torch
 
 from outsize.checkpoint.file import WeightFile
-from outsize.checkpoint.source import FileRange
-from outsize.errors import CheckpointError
-from outsize.planning.host_memory import available_host_memory
-from outsize.transfer.memory import HUGE_PAGE, MADV_HUGEPAGE, libc
+from outsize.transfer.memory import HUGE_PAGE, libc
 
-_SAMPLES = 4
-_MADV_POPULATE_READ = 22
-_FILL_STEP = 2 * HUGE_PAGE
+_MAP_NORESERVE = 0x4000  # without it, Linux refuses a private mapping larger than RAM
+_MAP_FAILED = ctypes.c_void_p(-1).value
+_MOST_MAPPINGS = 4096
 _random = random.Random()  # not the global generator, which belongs to the user
-_logger = logging.getLogger(__name__)
 
+libc.mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64
+libc.mmap.restype = ctypes.c_void_p
+libc.munmap.argtypes = ctypes.c_void_p, ctypes.c_size_t
 libc.mincore.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p
 
 
-def map_range(file: WeightFile, offset: int, nbytes: int) -> torch.Tensor | None:
-    """The bytes where they lie, until the tensor is dropped. None if the file system has no mappings."""
-    lead = offset % mmap.ALLOCATIONGRANULARITY
-    descriptor = file.open()
-    try:
-        mapping = mmap.mmap(descriptor, lead + nbytes, access=mmap.ACCESS_COPY, offset=offset - lead)
-    except OSError:
-        return None
-    finally:
+class Mapping:
+    """A whole file in the address space. Only the pages that are touched take memory, until they are released."""
+
+    def __init__(self, address: int, size: int) -> None:
+        self._address, self._size = address, size
+        memory = (ctypes.c_char * size).from_address(address)
+        weakref.finalize(memory, libc.munmap, address, size).atexit = False
+        with torch.inference_mode(False):
+            self.bytes = torch.frombuffer(memory, dtype=torch.uint8)
+
+    @staticmethod
+    def of(file: WeightFile) -> "Mapping | None":
+        """None if the file system has no mappings. Python's own `mmap` would keep a descriptor for each file."""
+        descriptor = file.open()
+        flags = mmap.MAP_PRIVATE | _MAP_NORESERVE
+        address = libc.mmap(None, file.size, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, 0)
         os.close(descriptor)
-    return torch.frombuffer(mapping, dtype=torch.uint8, offset=lead)
+        return None if address == _MAP_FAILED else Mapping(address, file.size)
+
+    def has_page(self, offset: int) -> bool:
+        state = ctypes.create_string_buffer(1)
+        return libc.mincore((self._address + offset) & -mmap.PAGESIZE, 1, state) == 0 and bool(state.raw[0] & 1)
+
+    def advise(self, offset: int, nbytes: int, advice: int) -> bool:
+        """Covers whole huge pages, as the kernel does when it maps them."""
+        start = max((self._address + offset) & -HUGE_PAGE, self._address)
+        stop = min((self._address + offset + nbytes + HUGE_PAGE - 1) & -HUGE_PAGE, self._address + self._size)
+        return libc.madvise(start, stop - start, advice) == 0
+
+    def release(self, offset: int, nbytes: int) -> None:
+        self.advise(offset, nbytes, mmap.MADV_DONTNEED)
 
 
-def is_cached(file: WeightFile, offset: int, nbytes: int, mapped: torch.Tensor | None = None) -> bool:
-    """Judges by a few pages. The ends are left out, since reading a neighbour brings them in."""
-    samples = [int(nbytes * (index + 0.5 + _random.random()) / (_SAMPLES + 1)) for index in range(_SAMPLES)]
-    if os.geteuid() not in (0, file.owner) and hasattr(os, "RWF_NOWAIT"):
-        # Linux's mincore calls every page of another user's file resident.
-        return _reads_without_waiting(file, [offset + sample for sample in samples])
-    mapped = map_range(file, offset, nbytes) if mapped is None else mapped
-    if mapped is None:
-        return False
-    start, state = mapped.data_ptr(), ctypes.create_string_buffer(1)
-    return all(
-        libc.mincore((start + sample) & -mmap.PAGESIZE, 1, state) == 0 and state.raw[0] & 1 for sample in samples
-    )
+class PageCache:
+    """May be used from several threads."""
+
+    def __init__(self) -> None:
+        self._mappings: dict[WeightFile, Mapping | None] = {}
+
+    def mapping(self, file: WeightFile) -> Mapping | None:
+        try:
+            return self._mappings[file]
+        except KeyError:
+            if len(self._mappings) >= _MOST_MAPPINGS:
+                self._mappings.clear()
+            return self._mappings.setdefault(file, Mapping.of(file))
+
+    def holds(self, file: WeightFile, offset: int, nbytes: int, samples: int = 4) -> bool:
+        """Judges by a few pages. The ends are left out, since reading a neighbour brings them in."""
+        pages = [offset + int(nbytes * (index + 0.5 + _random.random()) / (samples + 1)) for index in range(samples)]
+        if os.geteuid() not in (0, file.owner) and hasattr(os, "RWF_NOWAIT"):
+            # Linux's mincore calls every page of another user's file resident.
+            return _reads_without_waiting(file, pages)
+        mapping = self.mapping(file)
+        return mapping is not None and all(map(mapping.has_page, pages))
 
 
 def _reads_without_waiting(file: WeightFile, offsets: Sequence[int]) -> bool:
@@ -68,42 +94,3 @@ def _reads_without_waiting(file: WeightFile, offsets: Sequence[int]) -> bool:
 def forgo_readahead(descriptor: int) -> None:
     if hasattr(os, "posix_fadvise"):
         os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
-
-
-def fill_in_background(ranges: Sequence[FileRange], stop: threading.Event) -> None:
-    """Direct reads leave nothing in the cache, so spare RAM would otherwise never help."""
-    threading.Thread(target=_fill, args=(ranges, stop), name="outsize-cache", daemon=True).start()
-
-
-def _fill(ranges: Sequence[FileRange], stop: threading.Event) -> None:
-    # With room for only a part, take an even spread, so that the disk keeps working while cached weights are used.
-    share = 0.8 * available_host_memory() / max(sum(part.nbytes for part in ranges), 1)
-    credit = 0.0
-    filled: list[FileRange] = []
-    with suppress(CheckpointError):  # the next real read reports it, in the caller's thread
-        for part in ranges:
-            credit += part.nbytes * share
-            if credit < part.nbytes:
-                continue
-            credit -= part.nbytes
-            if filled and not is_cached(filled[0].file, filled[0].offset, filled[0].nbytes):
-                _logger.debug("The kernel is taking cached weights back, so the page cache is left alone.")
-                return
-            if not is_cached(part.file, part.offset, part.nbytes) and not _populate(part, stop):
-                return
-            filled.append(part)
-
-
-def _populate(part: FileRange, stop: threading.Event) -> bool:
-    # Through a mapping, because that way the cache takes huge pages, which later map almost for free.
-    end = part.offset + part.nbytes
-    for offset in range(part.offset - part.offset % HUGE_PAGE, end, _FILL_STEP):
-        nbytes = min(_FILL_STEP, end + -end % HUGE_PAGE - offset, part.file.size - offset)
-        mapped = None if stop.is_set() else map_range(part.file, offset, nbytes)
-        if mapped is None:
-            return False
-        libc.madvise(mapped.data_ptr(), nbytes, MADV_HUGEPAGE)
-        libc.madvise(mapped.data_ptr(), nbytes, mmap.MADV_RANDOM)
-        if libc.madvise(mapped.data_ptr(), nbytes, _MADV_POPULATE_READ):
-            return False
-    return True

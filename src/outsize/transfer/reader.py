@@ -17,10 +17,12 @@ from outsize.checkpoint.file import WeightFile
 from outsize.checkpoint.source import FileRange, Scratch, Segment, Source
 from outsize.errors import CheckpointError
 from outsize.transfer.memory import HostBuffer, view_bytes
-from outsize.transfer.page_cache import forgo_readahead, is_cached
+from outsize.transfer.page_cache import PageCache, forgo_readahead
 
 BLOCK = 4096  # direct reads start, end and land on multiples of this
-_CHUNK = 8 * 1024 * 1024
+# With much more than this asked at once, a disk finishes everything together and the oldest read comes no sooner.
+_THREADS = 4
+_CHUNK = 16 * 1024 * 1024
 _SMALL_READ = 32 * 1024  # goes through the page cache, where it will be found next time
 _MOST_SEGMENTS_IN_A_TASK = 16
 _LEAST_SCRATCH = 64 * 1024
@@ -50,7 +52,8 @@ class Reader:
     """`after` arguments are GPU events: the destination is not written before they have happened."""
 
     def __init__(self, scratch_bytes: int) -> None:
-        threads = max(min(max(os.cpu_count() or 1, 4), 8, scratch_bytes // _LEAST_SCRATCH), 1)
+        threads = max(min(_THREADS, scratch_bytes // _LEAST_SCRATCH), 1)
+        self.cache = PageCache()
         self._scratch_bytes = max(scratch_bytes // threads, _LEAST_SCRATCH) // BLOCK * BLOCK
         self._pool = ThreadPoolExecutor(threads, thread_name_prefix="outsize-read")
         self._local = threading.local()
@@ -100,7 +103,7 @@ class Reader:
                     segment.fill(out[start : start + segment.numel], scratch)
 
     def _copy_range(self, part: FileRange, address: int, scratch: Scratch) -> None:
-        if not _is_cold(part.file, part.offset, part.nbytes):
+        if not self._is_cold(part.file, part.offset, part.nbytes):
             _read(part.file, part.offset, address, part.nbytes, direct=False)
             return
         for start in range(0, part.nbytes, scratch.nbytes):
@@ -109,7 +112,7 @@ class Reader:
             ctypes.memmove(address + start, stored.data_ptr(), nbytes)  # torch's copy would wake its thread pool
 
     def _read_to_scratch(self, file: WeightFile, offset: int, nbytes: int) -> torch.Tensor:
-        if offset % 8 == 0 and _is_cold(file, offset, nbytes):
+        if offset % 8 == 0 and self._is_cold(file, offset, nbytes):
             return self._read_blocks(file, offset, nbytes)
         buffer = self._scratch()[:nbytes]
         _read(file, offset, buffer.data_ptr(), nbytes, direct=False)
@@ -119,6 +122,9 @@ class Reader:
         buffer, lead = self._scratch(), offset % BLOCK
         _read(file, offset - lead, buffer.data_ptr(), lead + nbytes + -(lead + nbytes) % BLOCK, direct=True)
         return buffer[lead : lead + nbytes]
+
+    def _is_cold(self, file: WeightFile, offset: int, nbytes: int) -> bool:
+        return nbytes > _SMALL_READ and not self.cache.holds(file, offset, nbytes)
 
     def _scratch(self) -> torch.Tensor:
         if not hasattr(self._local, "buffer"):
@@ -148,10 +154,6 @@ def _batches(source: Source) -> Iterator[list[tuple[int, Segment]]]:
                 batch, room = [], limit
     if batch:
         yield batch
-
-
-def _is_cold(file: WeightFile, offset: int, nbytes: int) -> bool:
-    return nbytes > _SMALL_READ and not is_cached(file, offset, nbytes)
 
 
 def _read(file: WeightFile, offset: int, address: int, nbytes: int, direct: bool) -> None:

@@ -14,10 +14,11 @@ from outsize.checkpoint.source import FileRange, InMemory, Source
 from outsize.planning.staging import SLOT_PADDING, Staging
 from outsize.transfer.link import Link
 from outsize.transfer.memory import HostBuffer
-from outsize.transfer.page_cache import is_cached, map_range
+from outsize.transfer.page_cache import Mapping as FileMapping
 from outsize.transfer.reader import BLOCK, Read, Reader
 from outsize.transfer.ring import Ring, Slot
 
+_MOST_REMEMBERED = 100_000
 _SMALLEST_IN_PLACE = 64 * 1024
 # The CPU's float32 kernels round differently below 16-byte alignment, which is worth a copy unless that is dear.
 _SMALLEST_MISALIGNED = 2 * 1024 * 1024
@@ -36,7 +37,8 @@ class Fetch:
 
     source: Source
     device: Device
-    data: torch.Tensor | None = None  # the bytes at the furthest place they were sent to; None until mapped
+    data: torch.Tensor | None = None  # the bytes at the furthest place they were sent to
+    mapping: FileMapping | None = None
     read: Read | None = None
     host_slot: Slot | None = None
     gpu_slot: Slot | None = None
@@ -55,7 +57,7 @@ class Transfer:
             gpu: Ring(staging[gpu].ring, link.allocate) for gpu, link in self._links.items()
         }
         self._rings["cpu"] = Ring(staging["cpu"].ring, partial(_allocate_host_ring, min(self._links, default=None)))
-        self._known_cached: set[FileRange] = set()
+        self._mapped: dict[FileRange, tuple[FileMapping, torch.Tensor]] = {}
         self.reader = Reader(staging["cpu"].scratch)
 
     def close(self) -> None:
@@ -94,13 +96,13 @@ class Transfer:
         if isinstance(place, InMemory):
             fetch.data = place.elements.view(torch.uint8)
             return fetch
-        if not self._rings["cpu"].has_room(source.nbytes + 2 * BLOCK):
+        if place in self._mapped:
+            fetch.mapping, fetch.data = self._mapped[place]
+        elif not self._rings["cpu"].has_room(source.nbytes + 2 * BLOCK):
             return None
-        if place is not None and (device != "cpu" or _usable_in_place(place)):
-            cached = place in self._known_cached or is_cached(place.file, place.offset, place.nbytes)
-            if cached and self._maps(place.nbytes):
-                self._known_cached.add(place)
-            else:
+        elif place is not None and (device != "cpu" or _usable_in_place(place)):
+            cached = self.reader.cache.holds(place.file, place.offset, place.nbytes)
+            if not (cached and self._map(fetch, place)):
                 self._read_in_place(fetch, place, cached)
         else:
             fetch.host_slot, fetch.data = self._rings["cpu"].claim(source.nbytes)
@@ -135,10 +137,15 @@ class Transfer:
         if fetch.device != "cpu":
             self.advance(fetch)
             self._links[fetch.device].compute_after(fetch.arrival)
-        return self._map(fetch.source) if fetch.data is None else fetch.data
+        elif fetch.mapping:
+            self._confirm_mapped(fetch)
+        assert fetch.data is not None
+        return fetch.data
 
     def finish(self, fetch: Fetch) -> None:
-        """Frees the fetch's slots, whether it was used or not."""
+        """Frees the fetch's memory, whether it was used or not."""
+        if fetch.mapping and isinstance(place := fetch.source.verbatim, FileRange):
+            fetch.mapping.release(place.offset, place.nbytes)
         if fetch.read:
             fetch.read.cancel()
         if fetch.host_slot:
@@ -156,8 +163,24 @@ class Transfer:
         self.traffic.stall_seconds += time.perf_counter() - started
         return out
 
-    def _maps(self, nbytes: int) -> bool:
-        return nbytes <= self._staging["cpu"].window
+    def _map(self, fetch: Fetch, place: FileRange) -> bool:
+        mapping = self.reader.cache.mapping(place.file) if place.nbytes <= self._staging["cpu"].window else None
+        if mapping:
+            if len(self._mapped) >= _MOST_REMEMBERED:
+                self._mapped.clear()
+            self._mapped[place] = fetch.mapping, fetch.data = mapping, mapping.bytes[place.offset :][: place.nbytes]
+        return mapping is not None
+
+    def _confirm_mapped(self, fetch: Fetch) -> None:
+        place = fetch.source.verbatim
+        assert isinstance(place, FileRange)
+        place.file.check()
+        if not self.reader.cache.holds(place.file, place.offset, place.nbytes, samples=1):
+            # The pages have gone since, and others with them. Faulting them in would be several times slower.
+            self._mapped.clear()
+            fetch.mapping, fetch.data = None, HostBuffer(place.nbytes).tensor()
+            fetch.read = self.reader.start(fetch.source, fetch.data.view(fetch.source.dtype))
+            self._await_read(fetch)
 
     def _read_in_place(self, fetch: Fetch, place: FileRange, cached: bool) -> None:
         lead = place.offset % BLOCK
@@ -171,18 +194,6 @@ class Transfer:
             fetch.read.wait()
             fetch.read = None
             self.traffic.stall_seconds += time.perf_counter() - started
-
-    def _map(self, source: Source) -> torch.Tensor:
-        place = source.verbatim
-        assert isinstance(place, FileRange)
-        mapped = map_range(place.file, place.offset, place.nbytes)
-        if mapped is not None and is_cached(place.file, place.offset, place.nbytes, mapped):
-            return mapped
-        # The pages have gone since, and others with them. Faulting them in would be several times slower than this.
-        self._known_cached.clear()
-        out = torch.empty(source.numel, dtype=source.dtype, device="cpu")
-        self._await_read(Fetch(source, "cpu", read=self.reader.start(source, out)))
-        return out.view(torch.uint8)
 
 
 def _usable_in_place(place: FileRange) -> bool:
