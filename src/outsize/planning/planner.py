@@ -1,5 +1,6 @@
 """Turns shapes and a budget into a `Plan`. Pure, and linear in the number of weights."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -16,7 +17,7 @@ from outsize.planning.staging import Staging, Stream
 # The default reserve serves a call of this many tokens. Resident weights give way to a longer one.
 _USUAL_TOKENS = 256
 _FEWEST_TOKENS = 4
-# Fetching a weight this small costs more in overhead than in bytes.
+_NUMBER = re.compile("[0-9]+")
 _SMALL_WEIGHT = 64 * 1024
 _DEPTH_SHARE = 1 / 3
 # Loading a model that fits on its GPUs has nothing to overlap with, so any ring that keeps the disk busy will do.
@@ -142,29 +143,25 @@ def _smallest(fits: Callable[[int], bool]) -> int:
 
 
 def _choose(weights: Mapping[int, Weight], room: int, device: Device, slot: int | None) -> set[int]:
-    """The weights to keep in `room` bytes: a fixed set, spread evenly so that reading overlaps compute throughout."""
-    small, outliers, usual, tables = {}, {}, {}, {}
+    """The weights to keep in `room` bytes: a fixed set, spread evenly so that reading overlaps compute throughout.
+
+    It takes the same weight from every block before another, so blocks differ little and can share compiled code.
+    """
+    kinds: dict[tuple[int, int, str], list[int]] = {}
     for index, weight in weights.items():
-        size = footprint(weight.nbytes, device)
-        if weight.nbytes <= _SMALL_WEIGHT and (slot is None or weight.nbytes < slot // 8):
-            small[index] = size
-        elif weight.role is Role.TABLE:
-            tables[index] = size
-        elif slot is not None and weight.nbytes > slot:
-            outliers[index] = size
-        else:
-            usual[index] = size
-    kept = set()
-    for sizes in (small, outliers, usual, tables):
-        ratio = room / max(sum(sizes.values()), 1)
-        credit = 0.0
-        for index, size in sizes.items():
-            credit += size * ratio
-            if size <= min(credit, room):
-                kept.add(index)
-                credit, room = credit - size, room - size
-        for index, size in sizes.items():
-            if size <= room and index not in kept:
-                kept.add(index)
-                room -= size
+        kinds.setdefault((_rank(weight, slot), weight.nbytes, _NUMBER.sub("", weight.names[0])), []).append(index)
+    kept: set[int] = set()
+    for (_, nbytes, _), indices in sorted(kinds.items(), key=lambda kind: kind[0][:2]):
+        count = min(len(indices), room // footprint(nbytes, device))
+        kept.update(indices[(2 * step + 1) * len(indices) // (2 * count)] for step in range(count))
+        room -= count * footprint(nbytes, device)
     return kept
+
+
+def _rank(weight: Weight, slot: int | None) -> int:
+    """Small weights cost more in overhead than in bytes, outliers would need tiles, and embeddings cost next to nothing."""
+    if weight.nbytes <= _SMALL_WEIGHT:
+        return 0
+    if weight.role is Role.TABLE:
+        return 3
+    return 1 if slot is not None and weight.nbytes > slot else 2
