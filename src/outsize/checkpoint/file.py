@@ -16,6 +16,7 @@ class WeightFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path.absolute()
+        self._name = os.fsencode(self.path)  # what the system calls take, without a conversion each time
         try:
             status = self.path.stat()
         except OSError as error:
@@ -29,7 +30,7 @@ class WeightFile:
     def open(self) -> int:
         """Returns a descriptor, which the caller closes."""
         try:
-            descriptor = os.open(self.path, os.O_RDONLY)
+            descriptor = os.open(self._name, os.O_RDONLY)
         except OSError as error:
             raise self._unreadable(error) from error
         if _identity(os.fstat(descriptor)) != self._identity:
@@ -40,7 +41,7 @@ class WeightFile:
     def check(self) -> None:
         """Comes before each use of a mapping: touching one whose file has shrunk would kill the process."""
         try:
-            status = self.path.stat()
+            status = os.stat(self._name)  # noqa: PTH116
         except OSError as error:
             raise self._unreadable(error) from error
         if _identity(status) != self._identity:

@@ -10,10 +10,12 @@ import torch
 from torch._ops import OpOverload
 
 from outsize.checkpoint.layout import Layout
+from outsize.uncompiled import uncompiled
 
 aten = torch.ops.aten
+_TRANSPOSE = aten.t.default
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
-_OWN_ATTRIBUTES = ("_backing", "_is_param", "_plain_class")
+_OWN_ATTRIBUTES = ("_backing", "_layout", "_is_param", "_plain_class")
 
 
 class Kind(Enum):
@@ -84,6 +86,7 @@ class Storageless(torch.Tensor):
     """A tensor with a shape, a type and a device, whose elements are produced by `_backing` when needed."""
 
     _backing: Any
+    _layout: Layout
 
     # Enabling it would turn off torch's attention fast paths, and so change results.
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
@@ -91,7 +94,7 @@ class Storageless(torch.Tensor):
     @staticmethod
     def __new__(cls: type[Self], backing: Any, layout: Layout, dtype: torch.dtype, device: torch.device) -> Self:  # type: ignore[misc]
         tensor = torch.Tensor._make_wrapper_subclass(cls, *layout, dtype=dtype, device=device)
-        tensor._backing = backing
+        tensor._backing, tensor._layout = backing, layout
         torch._C._set_throw_on_mutable_data_ptr(tensor)
         return tensor
 
@@ -102,13 +105,16 @@ class Storageless(torch.Tensor):
         """The same values in an ordinary tensor."""
         raise NotImplementedError
 
-    def _run(self, call: Call, kind: Kind) -> Any:
-        """Runs an operator that reads or writes elements."""
+    def _run(self, call: Call, kind: Kind, ours: list[Self]) -> Any:
+        """Runs an operator that reads or writes elements. `ours` are its arguments of this class, with `self` first."""
         raise NotImplementedError
 
     @classmethod
-    @torch._disable_dynamo
+    @uncompiled
     def __torch_dispatch__(cls, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if op is _TRANSPOSE and len(args[0]._layout.shape) == 2:  # every linear layer comes this way
+            shape, stride, offset = args[0]._layout
+            return args[0].with_layout(Layout(shape[::-1], stride[::-1], offset), args[0].dtype)
         call = Call(op, args, kwargs or {})
         kind = kind_of(op)
         if kind is Kind.MAYBE_VIEW:
@@ -118,17 +124,16 @@ class Storageless(torch.Tensor):
         if kind is Kind.LIKE and isinstance(args[0], Storageless):
             device = call.kwargs.get("device") or args[0].device
             return op(args[0]._on_meta(), *args[1:], **{**call.kwargs, "device": device})
-        return next(tensor for tensor in call.tensors() if isinstance(tensor, cls))._run(call, kind)
+        ours = [tensor for tensor in call.tensors() if type(tensor) is cls]
+        return ours[0]._run(call, kind, ours)
 
     def _on_meta(self) -> torch.Tensor:
         elements = torch.empty(self._backing.nbytes // self.element_size(), dtype=self.dtype, device="meta")
-        return Layout.of(self).over(elements)
+        return self._layout.over(elements)
 
     def _view(self, call: Call) -> Any:
-        if call.op is aten.t.default and self.ndim == 2:  # every linear layer comes this way
-            return self.with_layout(Layout(self.shape[::-1], self.stride()[::-1], self.storage_offset()), self.dtype)  # type: ignore[arg-type]
         if call.op is aten.detach.default or call.op is aten.alias.default:
-            return self.with_layout(Layout.of(self), self.dtype)
+            return self.with_layout(self._layout, self.dtype)
         shaped = call.run(Storageless._on_meta)
         if isinstance(shaped, torch.Tensor):
             return self.with_layout(Layout.of(shaped), shaped.dtype)
@@ -179,7 +184,7 @@ def become(tensor: torch.Tensor, value: torch.Tensor) -> None:
     with torch.inference_mode(False):
         if isinstance(value, Storageless):
             fresh: torch.Tensor = type(value)(value._backing, Layout.of(value), value.dtype, value.device)
-            attributes |= {"_backing": value._backing, "_is_param": is_parameter, "_plain_class": plain_class}
+            attributes |= vars(fresh) | {"_is_param": is_parameter, "_plain_class": plain_class}
         else:
             fresh = torch.Tensor._make_subclass(plain_class, value.clone() if value.is_inference() else value)
         fresh.requires_grad_(requires_grad)

@@ -43,16 +43,16 @@ class StoredTensor(Storageless):
     def recipe(self) -> View | None:
         """How to read this tensor from the checkpoint, unless it was written to or reinterpreted."""
         if self._backing.written is None and self.dtype == self._backing.source.dtype:
-            return View(self._backing.source, Layout.of(self))
+            return View(self._backing.source, self._layout)
         return None
 
     def materialize(self) -> torch.Tensor:
         return recipe.read() if (recipe := self.recipe) else self._writable()
 
     def _writable(self) -> torch.Tensor:
-        return Layout.of(self).over(self._backing.for_writing().view(self.dtype))
+        return self._layout.over(self._backing.for_writing().view(self.dtype))
 
-    def _run(self, call: Call, kind: Kind) -> Any:
+    def _run(self, call: Call, kind: Kind, ours: "list[StoredTensor]") -> Any:
         if kind is Kind.WRITE:
             written = list(call.written())
             for tensor in written:

@@ -10,7 +10,7 @@ from outsize.planning.inventory import Role, Weight
 # Room in a slot to round a read out to whole disk blocks.
 SLOT_PADDING = 3 * 4096
 # Slots in a ring. A disk's ring is deeper, because the host refills it and may be late.
-_LINK_DEPTH, _DISK_DEPTH = 4, 6
+_LINK_DEPTH, _DISK_DEPTH = 4, 8
 _FEWEST_REPEATS = 4
 # A disk or a link runs at full speed only with this much asked of it at once.
 _BUSY_RING = 32 * MiB

@@ -11,6 +11,7 @@ from outsize.checkpoint.storageless import user_attributes
 from outsize.planning.inventory import own_tensors
 from outsize.runtime.lazy import LazyWeight
 from outsize.runtime.runtime import Runtime
+from outsize.uncompiled import uncompiled
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -51,7 +52,7 @@ class CallHook(Hook):
     def __reduce__(self) -> Any:
         return CallHook, ()  # a copy of the model must not move the original's weights
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @uncompiled
     def before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         thread = threading.get_ident()
         outer, caches_casts = self._calls.get(thread, (id(module), torch.is_autocast_cache_enabled()))
@@ -60,7 +61,7 @@ class CallHook(Hook):
             torch.set_autocast_cache_enabled(False)  # it would keep a cast copy of every weight
             self._runtime.begin_call(args, kwargs)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @uncompiled
     def after(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
         thread = threading.get_ident()
         if self._runtime and self._calls.get(thread, (None,))[0] == id(module):

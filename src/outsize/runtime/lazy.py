@@ -40,9 +40,9 @@ class LazyWeight(Storageless):
     def materialize(self) -> torch.Tensor:
         weight, streamer, make_room = self._backing
         make_room(weight.device, self.nbytes, self.nbytes)
-        return streamer.copy_to(torch.empty_like(self._on_meta(), device=self.device), weight, Layout.of(self))
+        return streamer.copy_to(torch.empty_like(self._on_meta(), device=self.device), weight, self._layout)
 
-    def _run(self, call: Call, kind: Kind) -> Any:
+    def _run(self, call: Call, kind: Kind, ours: "list[LazyWeight]") -> Any:
         if kind is Kind.WRITE:
             for tensor in call.written():
                 if isinstance(tensor, LazyWeight):
@@ -51,16 +51,15 @@ class LazyWeight(Storageless):
                     tensor.refuse_edit(f"by {call.op._opname}")
         if (indices := rows.indices_of(call, self)) is not None and self.dtype == self._backing.weight.source.dtype:
             return self._look_up(call, indices)
-        lazies = [tensor for tensor in call.tensors() if type(tensor) is LazyWeight]
-        if len(lazies) == 1:
+        if len(ours) == 1:
             return self._lend_to(call, {})
         # The largest weight is used where it arrives. The others are copied out, so only one slot is ever held.
-        main = max(lazies, key=torch.numel)
-        return main._lend_to(call, {id(other): other.materialize() for other in lazies if other is not main})
+        main = max(ours, key=torch.numel)
+        return main._lend_to(call, {id(other): other.materialize() for other in ours if other is not main})
 
     def _lend_to(self, call: Call, copies: dict[int, torch.Tensor]) -> Any:
         weight, streamer, make_room = self._backing
-        route = streamer.route(weight, Layout.of(self), self.dtype)
+        route = streamer.route(weight, self._layout, self.dtype)
         if not route.fits and call.op in products.COMPOSITES:
             return call.replacing(lambda lazy: copies.get(id(lazy), lazy)).decompose()
         output_bytes = products.output_bytes(call)
@@ -76,7 +75,7 @@ class LazyWeight(Storageless):
         if route.fits:
             return streamer.lend(route, run)
         if products.can_tile(call, self):
-            tiles = streamer.cuts(weight, Layout.of(self), self.dtype)
+            tiles = streamer.cuts(weight, self._layout, self.dtype)
             return products.in_tiles(call.replacing(lambda lazy: copies.get(id(lazy), lazy)), self, tiles)
         return run(self.materialize())
 
@@ -85,7 +84,7 @@ class LazyWeight(Storageless):
         output_bytes = indices.numel() * self.nbytes // len(self)
         make_room(weight.device, output_bytes, 2 * output_bytes)
         wanted, positions = rows.distinct(call, indices, len(self))
-        layout = Layout.of(self)
+        layout = self._layout
         if isinstance(place := weight.source.verbatim, InMemory):
             table = streamer.send(layout.over(place.elements).index_select(0, wanted), weight.device)
         else:
@@ -115,7 +114,7 @@ class LazyWeight(Storageless):
     def data(self, value: torch.Tensor) -> None:
         # `Module.to` assigns every parameter to itself when nothing has to change.
         same = isinstance(value, LazyWeight) and value._backing is self._backing and value.dtype == self.dtype
-        if not (same and Layout.of(value) == Layout.of(self)):
+        if not (same and Layout.of(value) == self._layout):
             self.refuse_edit("by assigning to .data")
 
     def numpy(self, *, force: bool = False) -> Any:

@@ -21,8 +21,8 @@ from outsize.transfer.page_cache import PageCache, forgo_readahead
 
 BLOCK = 4096  # direct reads start, end and land on multiples of this
 # With much more than this asked at once, a disk finishes everything together and the oldest read comes no sooner.
-_THREADS = 4
-_CHUNK = 16 * 1024 * 1024
+_THREADS = 6
+_CHUNK = 8 * 1024 * 1024
 _SMALL_READ = 32 * 1024  # goes through the page cache, where it will be found next time
 _MOST_SEGMENTS_IN_A_TASK = 16
 _LEAST_SCRATCH = 64 * 1024

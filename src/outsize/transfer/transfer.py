@@ -17,6 +17,7 @@ from outsize.transfer.memory import HostBuffer
 from outsize.transfer.page_cache import Mapping as FileMapping
 from outsize.transfer.reader import BLOCK, Read, Reader
 from outsize.transfer.ring import Ring, Slot
+from outsize.transfer.window import Window
 
 _MOST_REMEMBERED = 100_000
 _SMALLEST_IN_PLACE = 64 * 1024
@@ -52,11 +53,14 @@ class Transfer:
         self.traffic = traffic
         self._staging = staging
         self._process = os.getpid()
+        self._window = Window()
         self._links = {gpu: Link(gpu) for gpu in staging if isinstance(gpu, int)}
         self._rings: dict[Device, Ring] = {
             gpu: Ring(staging[gpu].ring, link.allocate) for gpu, link in self._links.items()
         }
-        self._rings["cpu"] = Ring(staging["cpu"].ring, partial(_allocate_host_ring, min(self._links, default=None)))
+        self._rings["cpu"] = Ring(
+            staging["cpu"].ring, partial(_allocate_host_ring, self._window, min(self._links, default=None))
+        )
         self._mapped: dict[FileRange, tuple[FileMapping, torch.Tensor]] = {}
         self.reader = Reader(staging["cpu"].scratch)
 
@@ -144,8 +148,6 @@ class Transfer:
 
     def finish(self, fetch: Fetch) -> None:
         """Frees the fetch's memory, whether it was used or not."""
-        if fetch.mapping and isinstance(place := fetch.source.verbatim, FileRange):
-            fetch.mapping.release(place.offset, place.nbytes)
         if fetch.read:
             fetch.read.cancel()
         if fetch.host_slot:
@@ -173,11 +175,18 @@ class Transfer:
 
     def _confirm_mapped(self, fetch: Fetch) -> None:
         place = fetch.source.verbatim
-        assert isinstance(place, FileRange)
+        assert isinstance(place, FileRange) and fetch.mapping
         place.file.check()
-        if not self.reader.cache.holds(place.file, place.offset, place.nbytes, samples=1):
+        ring = self._rings["cpu"]
+        is_first = self._window.admit(
+            fetch.mapping, place, self._staging["cpu"].window + ring.capacity - ring.allocated_bytes
+        )
+        if (is_first or not self._mapped) and not self.reader.cache.holds(
+            place.file, place.offset, place.nbytes, samples=1
+        ):
             # The pages have gone since, and others with them. Faulting them in would be several times slower.
             self._mapped.clear()
+            self._window.clear()
             fetch.mapping, fetch.data = None, HostBuffer(place.nbytes).tensor()
             fetch.read = self.reader.start(fetch.source, fetch.data.view(fetch.source.dtype))
             self._await_read(fetch)
@@ -202,7 +211,8 @@ def _usable_in_place(place: FileRange) -> bool:
     return place.offset % itemsize == 0 and place.nbytes >= (_SMALLEST_MISALIGNED if sensitive else _SMALLEST_IN_PLACE)
 
 
-def _allocate_host_ring(gpu: int | None, nbytes: int) -> tuple[torch.Tensor, Sequence[Any]]:
+def _allocate_host_ring(window: Window, gpu: int | None, nbytes: int) -> tuple[torch.Tensor, Sequence[Any]]:
+    window.clear()  # it has had the ring's share of the budget until now
     buffer = HostBuffer(nbytes)
     buffer.tensor()[::BLOCK].zero_()  # in memory from now on, so that its growth is never taken for a call's
     if gpu is not None:

@@ -1,0 +1,19 @@
+"""Keeps `torch.compile` out of Outsize's own code."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def uncompiled(function: Function) -> Function:
+    """Dynamo starts no graph in this function or below it.
+
+    Unlike `torch.compiler.disable`, this costs nothing for each call and does not import the compiler.
+    """
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
