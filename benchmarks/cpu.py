@@ -101,7 +101,7 @@ def run_large(runner: Runner, options: Options) -> tuple[Case, list[Result]]:
     """Meant for a machine with less RAM than the model, so nothing is evicted between passes."""
     llama = Llama(options.layers)
     model = f"a generated {llama.nbytes / GB:.1f} GB Llama"
-    setup = Setup(model, llama.scaled(16 * GB), "cold-start", workload=Workload("decode", 8), ratios=LARGE_RATIOS)
+    setup = Setup(model, llama.scaled(16 * GB), "cold-start", ratios=LARGE_RATIOS)
     with tempfile.TemporaryDirectory(dir=options.scratch) as folder:
         case = setup.case("large", Path(folder), fits_in_ram=False)
         if any(job.contender in options.contenders for job in case.jobs):

@@ -92,7 +92,7 @@ def test_a_budget_that_is_too_small_is_refused_before_anything_is_read(tmp_path,
 def test_residents_are_spread_over_the_layers():
     plan = outsize.plan(empty(depth=40, width=1024), max_memory="400MB", probe=False)
     runs = [len(list(run)) for _, run in groupby(a.tier for a in plan.assignments if a.weight.nbytes > 4 * MB)]
-    assert 0 < plan.streamed_bytes and max(runs) <= 3
+    assert plan.streamed_bytes > 0 and max(runs) <= 3
 
 
 def test_an_untied_embedding_is_the_first_to_leave():

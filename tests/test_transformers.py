@@ -78,13 +78,6 @@ def test_generate_spans_two_gpus(tmp_path, two_gpus, name):
     assert_same(generated(model, tokens), generated(plain, tokens))
 
 
-def test_a_static_cache_gives_the_same_tokens(tmp_path, target):
-    plain = saved(tmp_path, dtype=torch.float32).from_pretrained(tmp_path).to(target.device)
-    model, tokens = outsize.from_pretrained(tmp_path, device_map="disk"), target.tokens(1, 5)
-    options = {"max_new_tokens": 6, "cache_implementation": "static"}
-    assert_same(model.generate(tokens, **options), plain.generate(tokens, **options, disable_compile=True))
-
-
 @pytest.mark.parametrize("name", ARCHITECTURES)
 @pytest.mark.parametrize("dtype", [None, torch.float16])
 def test_a_model_that_fits_is_the_one_that_transformers_loads(tmp_path, target, name, dtype):

@@ -5,13 +5,16 @@ from typing import Any, TypeVar
 
 import torch
 
+# Operators on meta tensors import this on first use. In the middle of a call, it would be charged to the budget.
+import torch._dynamo
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def uncompiled(function: Function) -> Function:
     """Dynamo starts no graph in this function or below it.
 
-    Unlike `torch.compiler.disable`, this costs nothing for each call and does not import the compiler.
+    Unlike `torch.compiler.disable`, this costs nothing for each call.
     """
     frames: Any = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP

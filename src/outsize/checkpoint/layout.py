@@ -16,7 +16,7 @@ class Layout(NamedTuple):
 
     @staticmethod
     def of(tensor: torch.Tensor) -> "Layout":
-        return Layout(tensor.shape, tensor.stride(), int(tensor.storage_offset()))
+        return Layout(tensor.shape, tensor.stride(), tensor.storage_offset())  # type: ignore[arg-type]
 
     @staticmethod
     def contiguous(shape: tuple[int, ...]) -> "Layout":
@@ -72,7 +72,7 @@ class Layout(NamedTuple):
 
     def over(self, elements: torch.Tensor) -> torch.Tensor:
         """This layout, laid over a flat tensor."""
-        return elements.as_strided(self.shape, self.stride, int(elements.storage_offset()) + self.offset)
+        return elements.as_strided(self.shape, self.stride, elements.storage_offset() + self.offset)
 
     def at(self, offset: int) -> "Layout":
         return Layout(self.shape, self.stride, offset)

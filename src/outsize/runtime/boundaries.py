@@ -14,6 +14,7 @@ from outsize.errors import PlanError
 from outsize.planning.inventory import child_name, owner_of
 from outsize.planning.plan import Plan
 from outsize.runtime.hooks import Arguments, Hook
+from outsize.uncompiled import uncompiled
 
 
 def find_boundaries(model: nn.Module, plan: Plan) -> list[tuple[nn.Module, "Crossing"]]:
@@ -77,7 +78,16 @@ class Crossing(Hook):
         self._from_host = from_host
         self._visits: dict[int, list[_Visit | None]] = {}
 
+    @uncompiled
     def before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
+        return None if self._from_host and torch.compiler.is_dynamo_compiling() else self._enter(args, kwargs)
+
+    @uncompiled
+    def after(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
+        return None if self._from_host and torch.compiler.is_dynamo_compiling() else self._leave(output)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _enter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
         crossing = {name: value for name, value in kwargs.items() if name not in self._skipped}
         visits = self._visits.setdefault(threading.get_ident(), [])
         visits.append(None)
@@ -102,7 +112,8 @@ class Crossing(Hook):
             name: _convert(value, bring, visit.shared, in_place=True) for name, value in crossing.items()
         }
 
-    def after(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _leave(self, output: Any) -> Any:
         visits = self._visits.get(threading.get_ident(), [])
         visit = visits.pop() if visits else None
         if not visits:

@@ -8,11 +8,14 @@ import torch
 
 from outsize.accelerator import Device, torch_device
 from outsize.checkpoint.storageless import Storageless
+from outsize.errors import BudgetError
 from outsize.planning.budget import MiB
 from outsize.planning.inventory import Role
 from outsize.planning.plan import Plan, footprint
+from outsize.planning.sizes import format_size
+from outsize.runtime.compiled import is_inside_graph
 from outsize.runtime.lazy import LazyWeight
-from outsize.runtime.meter import release_cached, used_bytes
+from outsize.runtime.meter import graphs_compiled, release_cached, used_bytes
 from outsize.runtime.residency import Tenant
 from outsize.runtime.streamer import Streamer
 
@@ -57,6 +60,7 @@ class Ceiling:
         self._foreign: int | None = None
         self._carried = self._estimate = 0
         self._next_measurement = 0.0
+        self._charged = self._graphs = 0
         self._tokens = self._growth = 0
         self.share_of_layers = len(own) / len(tenants)
         self.peak = self._resident_bytes
@@ -65,6 +69,7 @@ class Ceiling:
         if tokens >= self._tokens:  # what the last call really took is a better guide, if this one is no smaller
             estimate = max(estimate, self._growth)
         self._tokens, self._carried, self._estimate, self._growth = tokens, carried, estimate, 0
+        self._graphs = graphs_compiled()
         unexplained = used_bytes(self._device) - self._held - carried
         self._foreign = unexplained if self._foreign is None else min(self._foreign, unexplained)
         spare = self._allowed - carried - estimate
@@ -92,14 +97,20 @@ class Ceiling:
             self._record(charged + certain)
             return
         # The allocator's leftovers count here. Were they only released, they would be back by the next operator.
-        self._give_way(charged + likely - self._allowed)
+        in_graph = is_inside_graph()
+        self._give_way(0 if in_graph else charged + likely - self._allowed)
         needed = self._measure() + certain
         if needed > max(self._allowed, self._noise):
-            total = self._plan.budget.limits[self._device] - self._allowed + max(needed, self._carried + self._estimate)
-            advice = ", even with every weight offloaded that can be. Raise max_memory, or use a shorter input or a smaller batch"
-            hint = ", or call under torch.no_grad()." if torch.is_grad_enabled() else "."
-            raise self._plan.budget.too_small(self._device, "this call needs at least", total, advice + hint)
+            raise self._refusal(max(needed, self._carried + self._estimate), in_graph)
         self._record(needed)
+
+    def _refusal(self, needed: int, in_graph: bool) -> BudgetError:
+        total = self._plan.budget.limits[self._device] - self._allowed + needed
+        advice = ", even with all weights offloaded that can be. Raise max_memory, or use a smaller input"
+        if in_graph:
+            advice = f", as weights cannot give way inside a compiled graph. Raise reserve above {format_size(needed)}"
+        advice += ", or call under torch.no_grad()." if torch.is_grad_enabled() else "."
+        return self._plan.budget.too_small(self._device, "this call needs at least", total, advice)
 
     @property
     def _held(self) -> int:
@@ -114,7 +125,10 @@ class Ceiling:
 
     def _measure(self) -> int:
         self._next_measurement = time.monotonic() + _SAMPLE_SECONDS
-        charged = used_bytes(self._device) - (self._foreign or 0) - self._held
+        unexplained = used_bytes(self._device) - self._held
+        if self._graphs != (graphs := graphs_compiled()):  # the compiler's memory is the program's, not the call's
+            self._graphs, self._foreign = graphs, unexplained - self._charged
+        charged = self._charged = unexplained - (self._foreign or 0)
         self._record(charged)
         return charged
 

@@ -54,6 +54,8 @@ class CallHook(Hook):
 
     @uncompiled
     def before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if torch.compiler.is_dynamo_compiling():  # the model is being traced as a part of something larger
+            return
         thread = threading.get_ident()
         outer, caches_casts = self._calls.get(thread, (id(module), torch.is_autocast_cache_enabled()))
         if self._runtime and id(module) in (outer, self._root):
@@ -63,6 +65,8 @@ class CallHook(Hook):
 
     @uncompiled
     def after(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+        if torch.compiler.is_dynamo_compiling():
+            return
         thread = threading.get_ident()
         if self._runtime and self._calls.get(thread, (None,))[0] == id(module):
             torch.set_autocast_cache_enabled(self._calls.pop(thread)[1])
@@ -80,6 +84,7 @@ class PreloadHook(Hook):
     def __reduce__(self) -> Any:
         return PreloadHook, ()
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         with self._lock, torch.inference_mode(False), torch.enable_grad():  # gradients flow through the copies
             self._threads.add(threading.get_ident())
@@ -95,6 +100,7 @@ class PreloadHook(Hook):
             for _, _, lazy, real in self._replaced:
                 vars(real).update({name: copies.get(id(value), value) for name, value in user_attributes(lazy).items()})
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def after(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
         with self._lock:
             self._threads.discard(threading.get_ident())

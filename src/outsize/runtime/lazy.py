@@ -2,16 +2,16 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 
-from outsize.accelerator import torch_device
+from outsize.accelerator import Device, torch_device
 from outsize.checkpoint.layout import Layout
 from outsize.checkpoint.source import InMemory, Source
 from outsize.checkpoint.storageless import Call, Kind, Storageless, aten
 from outsize.errors import OutsizeError
-from outsize.runtime import products, rows
+from outsize.runtime import compiled, products, rows
 from outsize.runtime.prefetch import Offloaded
 from outsize.runtime.streamer import Streamer
 
@@ -19,27 +19,28 @@ T = TypeVar("T")
 _VIEW_TRACKING = torch._C.DispatchKey.ADInplaceOrView  # off inside a dispatch; views inherit requires_grad through it
 
 
-class Backing(NamedTuple):
-    weight: Offloaded
-    streamer: Streamer
-    # Called with the bytes that an operator is sure to allocate, and those that it and its neighbours may.
-    make_room: Callable[[Any, int, int], None]
+class Backing:
+    """What a lazy weight and its views share."""
 
-    @property
-    def nbytes(self) -> int:
-        return self.weight.source.nbytes
+    def __init__(self, weight: Offloaded, streamer: Streamer, make_room: Callable[[Device, int, int], None]) -> None:
+        self.weight = weight
+        self.streamer = streamer
+        # Takes the bytes that an operator is sure to allocate, and those that it and its neighbours may.
+        self.make_room = partial(make_room, weight.device)
+        self.nbytes = weight.source.nbytes
+        self.device = torch_device(weight.device)
+        self.handle = compiled.new_handle(self)
+
+    def view(self, layout: Layout, dtype: torch.dtype) -> "LazyWeight":
+        return LazyWeight(self, layout, dtype, self.device)
 
 
 class LazyWeight(Storageless):
     _backing: Backing
 
-    @staticmethod
-    def over(backing: Backing, layout: Layout) -> "LazyWeight":
-        return LazyWeight(backing, layout, backing.weight.source.dtype, torch_device(backing.weight.device))
-
     def materialize(self) -> torch.Tensor:
-        weight, streamer, make_room = self._backing
-        make_room(weight.device, self.nbytes, self.nbytes)
+        weight, streamer = self._backing.weight, self._backing.streamer
+        self._backing.make_room(self.nbytes, self.nbytes)
         return streamer.copy_to(torch.empty_like(self._on_meta(), device=self.device), weight, self._layout)
 
     def _run(self, call: Call, kind: Kind, ours: "list[LazyWeight]") -> Any:
@@ -49,6 +50,8 @@ class LazyWeight(Storageless):
                     if call.op is aten.detach_.default:
                         return tensor
                     tensor.refuse_edit(f"by {call.op._opname}")
+        if type(self._backing) is compiled.Traced:
+            return compiled.trace(call, ours)
         if (indices := rows.indices_of(call, self)) is not None and self.dtype == self._backing.weight.source.dtype:
             return self._look_up(call, indices)
         if len(ours) == 1:
@@ -58,12 +61,12 @@ class LazyWeight(Storageless):
         return main._lend_to(call, {id(other): other.materialize() for other in ours if other is not main})
 
     def _lend_to(self, call: Call, copies: dict[int, torch.Tensor]) -> Any:
-        weight, streamer, make_room = self._backing
+        weight, streamer = self._backing.weight, self._backing.streamer
         route = streamer.route(weight, self._layout, self.dtype)
         if not route.fits and call.op in products.COMPOSITES:
             return call.replacing(lambda lazy: copies.get(id(lazy), lazy)).decompose()
         output_bytes = products.output_bytes(call)
-        make_room(weight.device, output_bytes, 2 * output_bytes or products.input_bytes(call))
+        self._backing.make_room(output_bytes, 2 * output_bytes or products.input_bytes(call))
 
         def run(real: torch.Tensor) -> Any:
             result = call.run(lambda lazy: real if lazy is self else copies.get(id(lazy), lazy))
@@ -80,9 +83,9 @@ class LazyWeight(Storageless):
         return run(self.materialize())
 
     def _look_up(self, call: Call, indices: torch.Tensor) -> torch.Tensor:
-        weight, streamer, make_room = self._backing
+        weight, streamer = self._backing.weight, self._backing.streamer
         output_bytes = indices.numel() * self.nbytes // len(self)
-        make_room(weight.device, output_bytes, 2 * output_bytes)
+        self._backing.make_room(output_bytes, 2 * output_bytes)
         wanted, positions = rows.distinct(call, indices, len(self))
         layout = self._layout
         if isinstance(place := weight.source.verbatim, InMemory):
@@ -92,15 +95,37 @@ class LazyWeight(Storageless):
             table = streamer.read_now(source, weight.device).view(len(wanted), *self.shape[1:])
         return table.index_select(0, positions.to(self.device).flatten()).view(*indices.shape, *self.shape[1:])
 
+    @property
+    def _handle(self) -> torch.Tensor:
+        return self._backing.handle
+
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        return ["_handle"], (self._layout.offset, self.dtype, self.device, self._backing.nbytes)
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, torch.Tensor], context: Any, shape: Any, stride: Any) -> "LazyWeight":
+        offset, dtype, device, nbytes = context
+        handle = inner["_handle"]
+        is_real = type(handle) is torch.Tensor and not handle.is_meta
+        backing = compiled.backing_of(handle) if is_real else compiled.Traced(handle, nbytes)
+        return LazyWeight(backing, Layout(tuple(shape), tuple(stride), offset), dtype, device)
+
+    def _stable_hash_for_caching(self) -> str:
+        return repr((self._layout, self.__tensor_flatten__(), self.requires_grad))
+
+    @property
+    def _name(self) -> str:
+        return repr(self._backing.weight.name) if isinstance(self._backing, Backing) else "A weight"
+
     def refuse_edit(self, how: str) -> NoReturn:
         raise OutsizeError(
-            f"{self._backing.weight.name!r} is offloaded, and cannot be edited {how}. Keep it resident with "
+            f"{self._name} is offloaded, and cannot be edited {how}. Keep it resident with "
             'device_map, or bring the whole model into memory with outsize.dispatch(model, device_map="cpu").'
         )
 
     def _refuse_pointer(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise OutsizeError(
-            f"{self._backing.weight.name!r} is offloaded, so it has no raw pointer. Name the class of the module that "
+            f"{self._name} is offloaded, so it has no raw pointer. Name the class of the module that "
             "needs one in preload=[...], or use a copy: weight.clone()."
         )
 
@@ -123,7 +148,7 @@ class LazyWeight(Storageless):
         return array
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:
-        return f"LazyWeight({self._backing.weight.name!r}, size={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}')"
+        return f"LazyWeight({self._name}, size={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}')"
 
 
 def _run_as_parameter(run: Callable[[torch.Tensor], T], real: torch.Tensor) -> T:

@@ -21,6 +21,10 @@ def used_bytes(device: Device) -> int:
     return memory.rss - getattr(memory, "shared", 0)  # mapped files are code, or weights that the plan has counted
 
 
+def graphs_compiled() -> int:
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+
 def release_cached(device: Device) -> None:
     """Has the allocator give back what is free."""
     if device == "cpu":

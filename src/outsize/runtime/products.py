@@ -22,7 +22,7 @@ class _Product(NamedTuple):
 _MM = _Product("mk", "kn", "mn", aten.mm.default)
 _BMM = _Product("bmk", "bkn", "bmn", aten.bmm.default)
 _MV = _Product("mk", "k", "m", aten.mv.default)
-_PRODUCTS = {
+PRODUCTS = {
     aten.mm.default: _MM,
     aten.addmm.default: _MM,
     aten.bmm.default: _BMM,
@@ -36,7 +36,7 @@ COMPOSITES = frozenset((aten.linear.default, aten.matmul.default, aten.einsum.de
 
 def output_bytes(call: Call) -> int:
     """0 where it is not known."""
-    if call.op in _PRODUCTS or call.op is aten.matmul.default:
+    if call.op in PRODUCTS or call.op is aten.matmul.default:
         left, right = call.args[-2:]
         columns = right.shape[-1] if right.ndim > 1 else 1
     elif call.op is aten.linear.default:
@@ -54,14 +54,14 @@ def input_bytes(call: Call) -> int:
 
 
 def can_tile(call: Call, weight: torch.Tensor) -> bool:
-    if call.op not in _PRODUCTS or sum(argument is weight for argument in call.args) != 1:
+    if call.op not in PRODUCTS or sum(argument is weight for argument in call.args) != 1:
         return False
     return (call.args[-1] is weight or call.args[-2] is weight) and weight.is_floating_point()
 
 
 def in_tiles(call: Call, weight: torch.Tensor, tiles: Iterable[tuple[int, int]]) -> torch.Tensor:
     """`tiles` are starts and lengths along the weight's outer dimension. Each tile is a lazy view, fetched in turn."""
-    product = _PRODUCTS[call.op]
+    product = PRODUCTS[call.op]
     *bias, left, right = call.args
     # Shapes that do not match must fail as they would whole, and not be cut to fit.
     shape = call.op(*(torch.empty_like(tensor, device="meta") for tensor in call.args), **call.kwargs).shape

@@ -129,7 +129,7 @@ class Mover:
 
     def _offload(self, tenant: Tenant, tensor: torch.Tensor, view: View, tier: Tier) -> None:
         weight = Offloaded(tenant.weight.names[0], view.source, tenant.device)
-        become(tensor, LazyWeight.over(Backing(weight, self._streamer, self._make_room), view.layout))
+        become(tensor, Backing(weight, self._streamer, self._make_room).view(view.layout, view.source.dtype))
         tenant.tier = tier
 
 

@@ -8,12 +8,12 @@ from outsize.checkpoint.layout import Layout
 from outsize.checkpoint.source import Segment, Source
 from outsize.checkpoint.storageless import Call, aten
 
-_PICKERS = (aten.embedding.default, aten.index_select.default, aten.index.Tensor)
+PICKERS = (aten.embedding.default, aten.index_select.default, aten.index.Tensor)
 
 
 def indices_of(call: Call, table: torch.Tensor) -> torch.Tensor | None:
     """The indices, if all that the call does is pick rows of `table`."""
-    if call.op not in _PICKERS or call.args[0] is not table or table.ndim < 2 or not table.is_contiguous():
+    if call.op not in PICKERS or call.args[0] is not table or table.ndim < 2 or not table.is_contiguous():
         return None
     match call.op._opname, call.args[1:]:
         case ("embedding", [indices, *_]) if table.ndim == 2:
