@@ -198,24 +198,6 @@ def test_a_weight_larger_than_the_budget_runs_in_tiles(tmp_path, target, dtype):
         target.randn(2, 4001, dtype=dtype) @ model.other_way
 
 
-EDITS = {
-    "in place": lambda net: net.weight.detach().mul_(2),
-    "through data": lambda net: net.weight.data.zero_(),
-    "by assignment": lambda net: setattr(net.weight, "data", torch.zeros_like(net.weight)),
-    "of a view": lambda net: net.weight.detach().T[0].fill_(1),
-    "as out": lambda net: torch.neg(torch.ones_like(net.bias), out=net.bias.detach()),
-    "in a list": lambda net: torch._foreach_add_([torch.ones_like(net.bias), net.bias.detach()], 1),
-}
-
-
-@pytest.mark.parametrize("edit", EDITS.values(), ids=EDITS)
-def test_an_edit_of_an_offloaded_weight_is_refused(tmp_path, target, edit):
-    plain, model = twins(Net, tmp_path, target, device_map="disk")
-    with pytest.raises(outsize.OutsizeError, match=r"blocks\.1\.up\..* cannot be edited"):
-        edit(model.blocks[1].up)
-    assert_same(model.state_dict(), plain.state_dict())
-
-
 @pytest.mark.parametrize("ask", [lambda w: w.data_ptr(), lambda w: w.T.data_ptr(), lambda w: w.__dlpack__()])
 def test_a_raw_pointer_is_refused_outside_preload(tmp_path, target, ask):
     _, model = twins(Net, tmp_path, target, device_map="disk")

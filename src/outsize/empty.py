@@ -31,7 +31,7 @@ def init_empty_weights() -> Iterator[None]:
         with _lock:
             _inside.remove(thread)
             if not _inside:
-                Parameter.__new__ = staticmethod(_make_parameter)  # type: ignore[assignment]
+                Parameter.__new__ = staticmethod(_make_parameter)  # type: ignore[method-assign]
 
 
 def _make_empty_parameter(cls: type[Parameter], data: Any = None, requires_grad: bool = True) -> Parameter:

@@ -12,7 +12,7 @@ from torch import nn
 from outsize.accelerator import Device, device_key, gpu_type
 from outsize.checkpoint.source import View
 from outsize.checkpoint.spill import Spill
-from outsize.checkpoint.storageless import Storageless, become
+from outsize.checkpoint.storageless import Storageless
 from outsize.checkpoint.stored import StoredTensor
 from outsize.errors import PlanError
 from outsize.integrations.marks import entry_points, mark, unmark
@@ -25,7 +25,7 @@ from outsize.planning.plan import Plan
 from outsize.planning.planner import Planner
 from outsize.runtime.boundaries import find_boundaries
 from outsize.runtime.hooks import CallHook, PreloadHook, remove_hooks
-from outsize.runtime.residency import Tenant, recipe_of
+from outsize.runtime.residency import Tenant, rebind, recipe_of
 from outsize.runtime.runtime import Runtime
 from outsize.transfer.memory import return_free_pages
 
@@ -96,7 +96,7 @@ def _held_by(model: nn.Module, inventory: Inventory) -> Counter[Device]:
 
 def _release(model: nn.Module) -> dict[int, View]:
     """Undoes any earlier placement, short of moving weights. Returns where files held each tensor, by `id`."""
-    origins = {}
+    origins: dict[int, View] = {}
     for module in model.modules():
         if runtime := _runtimes.pop(module, None):
             origins |= {id(tenant.tensor): tenant.origin for tenant in runtime.tenants if tenant.origin}
@@ -113,11 +113,11 @@ def _assign(tensor: torch.Tensor, stored: View | None, dtype: torch.dtype) -> Vi
     view = stored or recipe_of(tensor)
     if view is None:
         if tensor.dtype != dtype:
-            become(tensor, tensor.detach().to(dtype))
+            rebind(tensor, tensor.detach().to(dtype))
         return None
     view = View(view.source.cast(dtype), view.layout).dense()
     if stored or tensor.dtype != dtype:
-        become(tensor, StoredTensor.of(view))
+        rebind(tensor, StoredTensor.of(view))
     return view if view.source.is_on_disk else None
 
 

@@ -10,6 +10,7 @@ import torch
 from torch._ops import OpOverload
 
 from outsize.checkpoint.layout import Layout
+from outsize.errors import OutsizeError
 from outsize.uncompiled import uncompiled
 
 aten = torch.ops.aten
@@ -77,7 +78,7 @@ def kind_of(op: OpOverload) -> Kind:
         return Kind.WRITE
     if op.namespace != "aten" or name in ("_conj", "_neg_view"):  # these views are more than a layout
         return Kind.READ
-    if op.is_view or name in ("_unsafe_view", "type_as", "_has_compatible_shallow_copy_type"):
+    if op.is_view or name in ("_unsafe_view", "type_as"):
         return Kind.MAYBE_VIEW if op.has_kernel_for_dispatch_key(_COMPOSITE) else Kind.VIEW
     return Kind.LIKE if name.startswith("new_") or name.endswith("_like") else Kind.READ
 
@@ -89,7 +90,7 @@ class Storageless(torch.Tensor):
     _layout: Layout
 
     # Enabling it would turn off torch's attention fast paths, and so change results.
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = torch._C._disabled_torch_function_impl
 
     @staticmethod
     def __new__(cls: type[Self], backing: Any, layout: Layout, dtype: torch.dtype, device: torch.device) -> Self:  # type: ignore[misc]
@@ -158,13 +159,38 @@ class Storageless(torch.Tensor):
         return plain.__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        twin = memo[id(self)] = self.detach().requires_grad_(self.requires_grad)
-        twin.__dict__.update(copy.deepcopy({**self.__dict__, "_backing": None}, memo), _backing=self._backing)
+        with torch.inference_mode(False):
+            twin = memo[id(self)] = type(self)(self._copy_backing(memo), self._layout, self.dtype, self.device)
+        vars(twin).update(copy.deepcopy({**vars(self), "_backing": None}, memo), _backing=twin._backing)
+        twin.requires_grad_(self.requires_grad)
         return twin
+
+    def _copy_backing(self, memo: dict[int, Any]) -> Any:
+        return self._backing
+
+
+def flatten(tensor: torch.Tensor) -> tuple[torch.Tensor, Layout]:
+    """A tensor's elements as an ordinary flat tensor, in the order in which they lie."""
+    tensor = tensor.materialize() if isinstance(tensor, Storageless) else tensor.detach().resolve_conj().resolve_neg()
+    if not Layout.of(tensor).is_dense:
+        tensor = tensor.clone()
+    return tensor.as_strided((tensor.numel(),), (1,)), Layout.of(tensor).at(0)
 
 
 def user_attributes(tensor: torch.Tensor) -> dict[str, Any]:
     return {name: item for name, item in vars(tensor).items() if name not in _OWN_ATTRIBUTES}
+
+
+def _may_share_storage(tensor: torch.Tensor, value: torch.Tensor) -> bool:
+    if isinstance(value, Storageless) and not isinstance(tensor, Storageless):
+        raise OutsizeError("A weight that is not in memory cannot be assigned to .data. Assign weight.clone() instead.")
+    return aten._has_compatible_shallow_copy_type.default._op_dk(_COMPOSITE, tensor, value)
+
+
+# `plain.data = lazy` would leave `plain` with a null pointer, and this check is the only step of it that can be reached.
+# Only tensors that dispatch to Python carry the key.
+_library = torch.library.Library("aten", "IMPL")
+_library.impl("_has_compatible_shallow_copy_type", _may_share_storage, "PythonTLSSnapshot")
 
 
 def become(tensor: torch.Tensor, value: torch.Tensor) -> None:

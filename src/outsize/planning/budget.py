@@ -46,13 +46,13 @@ class Budget:
 def resolve_budget(options: Options, *, probe: bool, held: Mapping[Device, int]) -> Budget:
     """`held` is memory that the model to be placed has now, and so can use again."""
     gpus = _computing_gpus(options, probe)
+    computing: list[Device] = list(gpus) or ["cpu"]
     if isinstance(options.max_memory, dict):
         asked = options.max_memory
     else:
-        computing: list[Device] = list(gpus) or ["cpu"]
         asked = {} if options.max_memory is None else dict.fromkeys(computing, options.max_memory)
     if not probe:
-        if unsized := [device for device in gpus or ["cpu"] if device not in asked]:
+        if unsized := [device for device in computing if device not in asked]:
             raise BudgetError(f"probe=False needs a max_memory for device {unsized[0]!r}.")
         host = asked.get("cpu", _HOST_FOR_STAGING_ONLY)
         return Budget({**{gpu: asked[gpu] for gpu in gpus}, "cpu": host}, asked, "cpu" in asked)

@@ -67,7 +67,8 @@ class Plan:
     @cached_property
     def resident_bytes(self) -> dict[Device, int]:
         """The weights kept in each device's memory."""
-        return {device: self._bytes_by_tier[device] for device in (*self.budget.gpus, "cpu")}  # type: ignore[misc]
+        devices: list[Device] = [*self.budget.gpus, "cpu"]
+        return {device: self._bytes_by_tier[device] for device in devices}
 
     @property
     def streamed_bytes(self) -> int:

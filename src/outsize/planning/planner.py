@@ -159,7 +159,7 @@ def _choose(weights: Mapping[int, Weight], room: int, device: Device, slot: int 
 
 
 def _rank(weight: Weight, slot: int | None) -> int:
-    """Small weights cost more in overhead than in bytes, outliers would need tiles, and embeddings cost next to nothing."""
+    """To stream, small weights cost more overhead than bytes, outliers need tiles, and embeddings cost little."""
     if weight.nbytes <= _SMALL_WEIGHT:
         return 0
     if weight.role is Role.TABLE:

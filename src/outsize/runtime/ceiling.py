@@ -187,7 +187,7 @@ class Ceiling:
 
     def _is_free_to_move(self, tensor: torch.Tensor | None, *, lazy: bool) -> bool:
         """Not while a view, a running operator or an autograd graph refers to it: they would part ways."""
-        if tensor is None or tensor._use_count() > 1 or tensor.device != torch_device(self._device):
+        if tensor is None or tensor._use_count() > 1 or tensor.device != torch_device(self._device):  # type: ignore[attr-defined]
             return False
         if lazy:
             return isinstance(tensor, LazyWeight) and tensor._backing.streamer is self._streamer

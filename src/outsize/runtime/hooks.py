@@ -17,7 +17,7 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class Hook:
-    """Runs around a module's forward and the hooks that it has by then. `after` runs on errors too, but not on Ctrl-C."""
+    """Runs around a module's forward and its earlier hooks. `after` runs on errors too, but not on Ctrl-C."""
 
     def before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
         raise NotImplementedError
@@ -42,7 +42,7 @@ def remove_hooks(modules: Iterable[nn.Module]) -> None:
 
 
 class CallHook(Hook):
-    """Tells the runtime where a call begins and ends. One may serve several entry points, of which the outermost counts."""
+    """Tells the runtime where a call begins and ends. Of several entry points, the outermost counts."""
 
     def __init__(self, runtime: Runtime | None = None, root: int = 0) -> None:
         self._runtime = runtime
@@ -112,4 +112,4 @@ class PreloadHook(Hook):
                     table[name] = lazy
         for _, _, lazy, real in replaced:
             if real._version:
-                lazy.refuse_edit("in a preloaded forward")
+                lazy.detach().copy_(real.detach())

@@ -1,6 +1,7 @@
 """The tensor that stands in a model for an offloaded weight. The operator that consumes it fetches it."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn, TypeVar
 
@@ -9,11 +10,13 @@ import torch
 from outsize.accelerator import Device, torch_device
 from outsize.checkpoint.layout import Layout
 from outsize.checkpoint.source import InMemory, Source
-from outsize.checkpoint.storageless import Call, Kind, Storageless, aten
+from outsize.checkpoint.spill import Spill
+from outsize.checkpoint.storageless import Call, Kind, Storageless, aten, become, flatten
 from outsize.errors import OutsizeError
-from outsize.runtime import compiled, products, rows
+from outsize.runtime import compiled, edits, products, rows
 from outsize.runtime.prefetch import Offloaded
 from outsize.runtime.streamer import Streamer
+from outsize.transfer.loader import pinned_copy
 
 T = TypeVar("T")
 _VIEW_TRACKING = torch._C.DispatchKey.ADInplaceOrView  # off inside a dispatch; views inherit requires_grad through it
@@ -22,14 +25,28 @@ _VIEW_TRACKING = torch._C.DispatchKey.ADInplaceOrView  # off inside a dispatch; 
 class Backing:
     """What a lazy weight and its views share."""
 
-    def __init__(self, weight: Offloaded, streamer: Streamer, make_room: Callable[[Device, int, int], None]) -> None:
+    def __init__(
+        self, weight: Offloaded, streamer: Streamer, spill: Spill, make_room: Callable[[Device, int, int], None]
+    ) -> None:
         self.weight = weight
         self.streamer = streamer
+        self._spill = spill
+        self._make_room = make_room
         # Takes the bytes that an operator is sure to allocate, and those that it and its neighbours may.
         self.make_room = partial(make_room, weight.device)
         self.nbytes = weight.source.nbytes
         self.device = torch_device(weight.device)
         self.handle = compiled.new_handle(self)
+        self.is_stale = False  # the model has moved the weight elsewhere, and only views are left here
+
+    def store(self, elements: torch.Tensor) -> Source:
+        """Puts new elements in the tier that the weight is in."""
+        if isinstance(self.weight.device, int) and not self.weight.source.is_on_disk:
+            return Source.in_memory(pinned_copy(elements, self.weight.device))
+        return self._spill.write(self.weight.name, elements)
+
+    def with_source(self, source: Source) -> "Backing":
+        return Backing(replace(self.weight, source=source), self.streamer, self._spill, self._make_room)
 
     def view(self, layout: Layout, dtype: torch.dtype) -> "LazyWeight":
         return LazyWeight(self, layout, dtype, self.device)
@@ -44,14 +61,13 @@ class LazyWeight(Storageless):
         return streamer.copy_to(torch.empty_like(self._on_meta(), device=self.device), weight, self._layout)
 
     def _run(self, call: Call, kind: Kind, ours: "list[LazyWeight]") -> Any:
-        if kind is Kind.WRITE:
-            for tensor in call.written():
-                if isinstance(tensor, LazyWeight):
-                    if call.op is aten.detach_.default:
-                        return tensor
-                    tensor.refuse_edit(f"by {call.op._opname}")
-        if type(self._backing) is compiled.Traced:
-            return compiled.trace(call, ours)
+        written = [tensor for tensor in call.written() if type(tensor) is LazyWeight] if kind is Kind.WRITE else []
+        if written and call.op is aten.detach_.default:
+            return self
+        if isinstance(self._backing, compiled.Traced):
+            return compiled.trace(call, ours, written)
+        if written:
+            return edits.write(call, written)
         if (indices := rows.indices_of(call, self)) is not None and self.dtype == self._backing.weight.source.dtype:
             return self._look_up(call, indices)
         if len(ours) == 1:
@@ -95,6 +111,9 @@ class LazyWeight(Storageless):
             table = streamer.read_now(source, weight.device).view(len(wanted), *self.shape[1:])
         return table.index_select(0, positions.to(self.device).flatten()).view(*indices.shape, *self.shape[1:])
 
+    def _copy_backing(self, memo: dict[int, Any]) -> Backing:
+        return memo.setdefault(id(self._backing), self._backing.with_source(self._backing.weight.source))
+
     @property
     def _handle(self) -> torch.Tensor:
         return self._backing.handle
@@ -117,19 +136,13 @@ class LazyWeight(Storageless):
     def _name(self) -> str:
         return repr(self._backing.weight.name) if isinstance(self._backing, Backing) else "A weight"
 
-    def refuse_edit(self, how: str) -> NoReturn:
-        raise OutsizeError(
-            f"{self._name} is offloaded, and cannot be edited {how}. Keep it resident with "
-            'device_map, or bring the whole model into memory with outsize.dispatch(model, device_map="cpu").'
-        )
-
     def _refuse_pointer(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise OutsizeError(
             f"{self._name} is offloaded, so it has no raw pointer. Name the class of the module that "
             "needs one in preload=[...], or use a copy: weight.clone()."
         )
 
-    data_ptr = const_data_ptr = storage = untyped_storage = __dlpack__ = _refuse_pointer  # type: ignore[assignment]
+    data_ptr = const_data_ptr = storage = __dlpack__ = _refuse_pointer
 
     @property
     def data(self) -> torch.Tensor:
@@ -139,15 +152,19 @@ class LazyWeight(Storageless):
     def data(self, value: torch.Tensor) -> None:
         # `Module.to` assigns every parameter to itself when nothing has to change.
         same = isinstance(value, LazyWeight) and value._backing is self._backing and value.dtype == self.dtype
-        if not (same and Layout.of(value) == self._layout):
-            self.refuse_edit("by assigning to .data")
+        if same and Layout.of(value) == self._layout:
+            return
+        if value.device != self.device:
+            raise OutsizeError(f"{self._name} is offloaded, so it cannot move by itself. Call .to on the whole model.")
+        elements, layout = flatten(value)
+        become(self, self._backing.with_source(self._backing.store(elements)).view(layout, elements.dtype))
 
     def numpy(self, *, force: bool = False) -> Any:
         array = self.materialize().requires_grad_(self.requires_grad).numpy(force=force)
         array.flags.writeable = False  # a write would change only this copy
         return array
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"LazyWeight({self._name}, size={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}')"
 
 

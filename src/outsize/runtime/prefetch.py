@@ -12,12 +12,12 @@ from outsize.transfer.transfer import Fetch, Transfer
 _DEEPEST = 48
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False)
 class Offloaded:
     """The storage of a weight that is not kept where it is used."""
 
     name: str
-    source: Source
+    source: Source  # changes only through `Streamer.replace`
     device: Device
 
 

@@ -12,7 +12,7 @@ from outsize.accelerator import Device, torch_device
 from outsize.checkpoint.layout import Layout
 from outsize.checkpoint.source import BUFFERED, Source, View
 from outsize.checkpoint.spill import Spill
-from outsize.checkpoint.storageless import Storageless, become
+from outsize.checkpoint.storageless import Storageless, become, flatten
 from outsize.checkpoint.stored import StoredTensor
 from outsize.planning.inventory import Weight
 from outsize.planning.options import Tier
@@ -81,7 +81,7 @@ class Mover:
         if view is None or not view.source.is_on_disk:
             place = view.source.verbatim if view else None
             real = view.layout.over(place.elements) if view and place else _real(tensor)  # type: ignore[union-attr]
-            elements, layout = _flat(real)
+            elements, layout = flatten(real)
             if tenant.origin is None or not self._holds(tenant.origin, elements, layout):
                 tenant.origin = View(self._spill.write(tenant.weight.names[0], elements), layout)
             view = tenant.origin
@@ -110,10 +110,10 @@ class Mover:
                 sources.append(view.source)
                 continue
             if pin_for is not None:
-                elements, layout = _flat(_real(tensor))
+                elements, layout = flatten(tensor)
                 self._offload(tenant, tensor, View(Source.in_memory(pinned_copy(elements, pin_for)), layout), tier)
             elif isinstance(tensor, Storageless) or tensor.device != torch_device(tier):
-                become(tensor, _real(tensor).to(torch_device(tier)))
+                rebind(tensor, _real(tensor).to(torch_device(tier)))
             tenant.tier = tier
             advance(tenant.weight.nbytes)
         if not to_load:
@@ -121,7 +121,7 @@ class Mover:
         loaded = load(self._streamer.transfer, sources, tier, pin_for)
         for (tenant, tensor, layout), elements in zip(to_load, loaded, strict=True):
             if pin_for is None:
-                become(tensor, layout.over(elements))
+                rebind(tensor, layout.over(elements))
                 tenant.tier = tier
             else:
                 self._offload(tenant, tensor, View(Source.in_memory(elements), layout), tier)
@@ -129,20 +129,18 @@ class Mover:
 
     def _offload(self, tenant: Tenant, tensor: torch.Tensor, view: View, tier: Tier) -> None:
         weight = Offloaded(tenant.weight.names[0], view.source, tenant.device)
-        become(tensor, Backing(weight, self._streamer, self._make_room).view(view.layout, view.source.dtype))
+        rebind(tensor, Backing(weight, self._streamer, self._spill, self._make_room).view(view.layout, view.source.dtype))
         tenant.tier = tier
+
+
+def rebind(tensor: torch.Tensor, value: torch.Tensor) -> None:
+    if isinstance(tensor, LazyWeight):
+        tensor._backing.is_stale = True
+    become(tensor, value)
 
 
 def _real(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.materialize() if isinstance(tensor, Storageless) else tensor.detach()
-
-
-def _flat(tensor: torch.Tensor) -> tuple[torch.Tensor, Layout]:
-    """A tensor's elements in the order in which they lie."""
-    tensor = tensor.resolve_conj().resolve_neg()
-    if not Layout.of(tensor).is_dense:
-        tensor = tensor.clone()
-    return tensor.as_strided((tensor.numel(),), (1,)), Layout.of(tensor).at(0)
 
 
 def _words(elements: torch.Tensor) -> torch.Tensor:

@@ -118,7 +118,7 @@ class Runtime:
         self._expect_calls()
 
     def _expect_calls(self) -> list[LazyWeight]:
-        """Guesses that weights are used as they were defined, and a module's smaller ones first, as operators take them."""
+        """Guesses that weights are used in the order of definition, a bias before its matrix."""
         owners: dict[str, list[LazyWeight]] = {}
         for tenant in self.tenants:
             if tenant.weight.role is not Role.TABLE and isinstance(tensor := tenant.tensor, LazyWeight):

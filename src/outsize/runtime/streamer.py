@@ -131,6 +131,17 @@ class Streamer:
             self.copy_to(out.narrow(dim, start, length), weight, layout.narrow(dim, start, length))
         return out
 
+    def read_for_edit(self, weight: Offloaded) -> torch.Tensor:
+        """A private copy of all the elements, in the place of the rings."""
+        with self.lock, torch.inference_mode(False):
+            self.close()
+            return self.read_now(weight.source, weight.device)
+
+    def replace(self, weight: Offloaded, source: Source) -> None:
+        with self.lock:
+            self.close()  # nothing that was prefetched may be used
+            weight.source = source
+
     def read_now(self, source: Source, device: Device) -> torch.Tensor:
         with self.lock:
             return self.send(self.transfer.read_now(source), device)

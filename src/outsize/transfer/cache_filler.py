@@ -1,4 +1,4 @@
-"""Fills the page cache where RAM has room. Direct reads leave nothing there, so spare RAM would otherwise never help."""
+"""Fills the page cache where RAM has room. Direct reads leave nothing there, so spare RAM would never help."""
 
 import logging
 import mmap
