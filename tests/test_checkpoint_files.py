@@ -4,7 +4,9 @@ import errno
 import fcntl
 import json
 import os
+import sys
 import time
+from contextlib import suppress
 
 import pytest
 import torch
@@ -14,13 +16,14 @@ from models import Net, assert_same, evict, save, twins
 from safetensors.torch import load_file, save_file
 
 import outsize
+from outsize.checkpoint import header
 from outsize.checkpoint.folder import open_checkpoint
 from outsize.checkpoint.header import DTYPES
 from outsize.transfer import page_cache
 
 
-def with_header(header, data=b""):
-    text = json.dumps(header).encode()
+def with_header(entries, data=b""):
+    text = json.dumps(entries).encode()
     return len(text).to_bytes(8, "little") + text + data
 
 
@@ -33,7 +36,7 @@ def entry(start, stop, shape=None, dtype="U8"):
     [
         (b"", "is empty"),
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "Git LFS pointer"),
-        (b"PK\x03\x04\x00\x00\x08\x08\x00\x00", "not a safetensors file"),
+        (b"GGUF\x03\x00\x00\x00\x01\x00", "neither a safetensors file"),
         (with_header({"a": entry(0, 4)}, b"123"), "truncated"),
         (with_header({"a": entry(0, 4)})[:20], "truncated"),
         (with_header({"a": entry(0, 4), "b": entry(2, 6)}, b"123456"), "overlaps"),
@@ -63,6 +66,72 @@ def test_a_corrupted_header_opens_or_is_refused_cleanly(tmp_path, changes):
         assert "w.safetensors" in str(error)
     else:
         assert sum(view.read().nbytes for view in checkpoint.values()) == 12
+
+
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers(-1, 12) | st.integers() | st.floats() | st.text(max_size=4),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=2), inner, max_size=2),
+    max_leaves=4,
+)
+
+
+@given(st.sampled_from(["dtype", "shape", "data_offsets"]), JSON, JSON)
+def test_any_value_in_a_header_opens_or_is_refused_cleanly(tmp_path, field, value, metadata):
+    entries = {"a": entry(0, 4) | {field: value}, "__metadata__": metadata}
+    (tmp_path / "w.safetensors").write_bytes(with_header(entries, b"1234"))
+    with suppress(outsize.CheckpointError):
+        assert open_checkpoint(tmp_path)["a"].read().nbytes == 4
+
+
+@given(st.text(alphabet='"\\[]{}aé\n', max_size=80))
+def test_a_tensor_may_have_any_name(tmp_path, name):
+    (tmp_path / "w.safetensors").write_bytes(with_header({name: entry(0, 4)}, b"1234"))
+    assert list(open_checkpoint(tmp_path)) == [name]
+
+
+@given(JSON | st.dictionaries(st.sampled_from("ab"), JSON | st.just("w") | st.text()), st.integers(0, 99), st.binary())
+def test_any_index_opens_or_is_refused_cleanly(tmp_path, weight_map, position, noise):
+    save_file({"a": torch.ones(1)}, tmp_path / "w")
+    text = json.dumps({"weight_map": weight_map}).encode()
+    for content in (text, text[:position] + noise[:2] + text[position + 1 :]):
+        (tmp_path / "index.json").write_bytes(content)
+        with suppress(outsize.CheckpointError):
+            assert open_checkpoint(tmp_path / "index.json").keys() <= {"a"}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_an_index_saved_on_windows_is_read(tmp_path, encoding):
+    save_file({"a": torch.ones(2)}, tmp_path / "é.safetensors")
+    text = json.dumps({"weight_map": {"a": "é.safetensors"}}, indent=2, ensure_ascii=False) + "\n"
+    (tmp_path / "model.safetensors.index.json").write_text(text, encoding=encoding, newline="\r\n")
+    assert open_checkpoint(tmp_path)["a"].read().tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("excess", ["header", "index", "tensors", "nesting"])
+def test_a_file_past_a_limit_is_refused_quickly(tmp_path, excess):
+    path = tmp_path / ("index.json" if excess == "index" else "w.safetensors")
+    text = b"{" + (b'"a":{"data_offsets":0},' * (header.MAX_TENSORS + 1) if excess == "tensors" else b"")
+    text += b'"a":' + b"[" * 10**6 + b"]" * 10**6 + b"}"
+    path.write_bytes((header.MAX_HEADER_BYTES + 1 if excess == "header" else len(text)).to_bytes(8, "little") + text)
+    if excess in ("header", "index"):
+        os.truncate(path, 2 * header.MAX_HEADER_BYTES)
+    started, recursion_limit = time.process_time(), sys.getrecursionlimit()
+    sys.setrecursionlimit(10**7)
+    try:
+        with pytest.raises(outsize.CheckpointError, match=r"the limit is|nested more than"):
+            open_checkpoint(path)
+    finally:
+        sys.setrecursionlimit(recursion_limit)
+    assert time.process_time() - started < 2
+
+
+def test_the_limit_on_tensors_holds_over_all_shards(tmp_path, monkeypatch):
+    monkeypatch.setattr(header, "MAX_TENSORS", 3)
+    for shard in "ab":
+        torch.save({shard: torch.ones(1), shard * 2: torch.ones(1)}, tmp_path / shard)
+    (tmp_path / "index.json").write_text('{"weight_map": {"a": "a", "b": "b"}}')
+    with pytest.raises(outsize.CheckpointError, match="the limit is 3"):
+        open_checkpoint(tmp_path / "index.json")
 
 
 def test_every_type_reads_as_safetensors_reads_it(tmp_path):
@@ -101,6 +170,42 @@ def test_links_and_the_home_folder_are_followed(tmp_path, monkeypatch):
     save_file({"a": torch.ones(2)}, tmp_path / "blob")
     (tmp_path / "snapshot" / "model.fp16.safetensors").symlink_to("../blob")
     assert open_checkpoint("~/snapshot")["a"].read().tolist() == [1, 1]
+
+
+def test_a_read_only_folder_is_enough(tmp_path, target):
+    plain, folder = Net(), tmp_path / "weights"
+    folder.mkdir()
+    save(plain, folder).chmod(0o444)
+    folder.chmod(0o555)
+    model, tokens = outsize.load(Net(), folder, device_map="disk"), target.tokens(1, 2)
+    assert_same(model(tokens), plain.to(target.device)(tokens))
+    assert [path.name for path in folder.iterdir()] == ["model.safetensors"]
+
+
+def test_more_files_than_mappings_give_the_same_numbers(tmp_path, target, monkeypatch):
+    monkeypatch.setattr(page_cache, "_MOST_MAPPINGS", 2)
+    plain, tokens = Net(), target.tokens(1, 2)
+    for name, tensor in plain.state_dict().items():
+        save_file({name: tensor}, tmp_path / name)
+    (tmp_path / "index.json").write_text(json.dumps({"weight_map": {name: name for name in plain.state_dict()}}))
+    model = outsize.load(Net(), tmp_path / "index.json", device_map="disk")
+    assert_same([model(tokens), model(tokens)], [plain.to(target.device)(tokens)] * 2)
+
+
+def test_variants_side_by_side_are_chosen_by_name(tmp_path):
+    for variant, value in (("fp16", 1.0), ("bf16", 2.0)):
+        save_file({"a": torch.tensor(value)}, tmp_path / f"model.{variant}.safetensors")
+    with pytest.raises(outsize.CheckpointError, match=r"several checkpoints.*bf16.*fp16"):
+        open_checkpoint(tmp_path)
+    assert open_checkpoint(tmp_path / "model.bf16.safetensors")["a"].read() == 2
+
+
+@pytest.mark.parametrize("name", ["a\0b", "long" * 100, "~nobody-has-this-name/w.pt", "pipe"], ids=range(4))
+def test_a_path_that_names_no_file_is_refused(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    os.mkfifo("pipe")
+    with pytest.raises(outsize.CheckpointError, match=r"Cannot open|not a regular file"):
+        outsize.load(Net(depth=0), name)
 
 
 @pytest.mark.parametrize("harm", [lambda path: os.truncate(path, 1000), lambda path: save(Net(), path.parent)])

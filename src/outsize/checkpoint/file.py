@@ -21,6 +21,8 @@ class WeightFile:
             status = self.path.stat()
         except OSError as error:
             raise CheckpointError(f"Cannot open {str(path)!r}: {error.strerror}.") from error
+        except ValueError as error:
+            raise CheckpointError(f"Cannot open {str(path)!r}: {error}.") from error
         if not stat.S_ISREG(status.st_mode):
             raise CheckpointError(f"{str(path)!r} is not a regular file.")
         self.size = status.st_size
@@ -32,7 +34,7 @@ class WeightFile:
         try:
             descriptor = os.open(self._name, os.O_RDONLY)
         except OSError as error:
-            raise self._unreadable(error) from error
+            raise self.unreadable(error) from error
         if _identity(os.fstat(descriptor)) != self._identity:
             os.close(descriptor)
             raise self._changed()
@@ -43,7 +45,7 @@ class WeightFile:
         try:
             status = os.stat(self._name)  # noqa: PTH116
         except OSError as error:
-            raise self._unreadable(error) from error
+            raise self.unreadable(error) from error
         if _identity(status) != self._identity:
             raise self._changed()
 
@@ -55,7 +57,7 @@ class WeightFile:
             try:
                 count = os.preadv(descriptor, [buffer[done:]], offset + done)
             except OSError as error:
-                raise self._unreadable(error) from error
+                raise self.unreadable(error) from error
             if count == 0:
                 raise self._changed()
             done += count
@@ -71,7 +73,7 @@ class WeightFile:
             os.close(descriptor)
         return buffer
 
-    def _unreadable(self, error: OSError) -> CheckpointError:
+    def unreadable(self, error: OSError) -> CheckpointError:
         return CheckpointError(
             f"Cannot read {str(self.path)!r}: {error.strerror}. Weights are read in place, so the file must stay "
             "readable while the model is in use."

@@ -4,28 +4,43 @@ import os
 from pathlib import Path, PurePosixPath
 
 from outsize.checkpoint.file import WeightFile
-from outsize.checkpoint.header import parse_object, read_header
+from outsize.checkpoint.header import parse_object, read_header, require_few_enough
+from outsize.checkpoint.pickled import is_pickled, read_pickled
 from outsize.checkpoint.source import View
 from outsize.errors import CheckpointError
 
 Checkpoint = dict[str, View]
 
+# In order of preference. A folder may hold other pickles too, such as the state of an optimizer.
+_ENTRY_POINTS = (
+    ("model.safetensors",),
+    ("model.safetensors.index.json",),
+    ("*.safetensors.index*.json",),
+    ("*.safetensors",),
+    ("pytorch_model.bin",),
+    ("pytorch_model.bin.index.json",),
+    ("*.index*.json",),
+    ("*pytorch_model*.bin",),
+    ("*.bin", "*.pt", "*.pth"),
+)
+
 
 def open_checkpoint(location: str | os.PathLike[str]) -> Checkpoint:
     """Validates every header, and reads no weights."""
-    path = Path(location).expanduser()
-    if path.is_dir():
+    path = Path(os.path.expanduser(location))  # noqa: PTH111 (unlike these two, pathlib's raise on an odd name)
+    if os.path.isdir(path):  # noqa: PTH112
         path = _entry_point(path)
     if path.suffix != ".json":
-        return read_header(WeightFile(path))
-    checkpoint = {}
+        return _read_file(WeightFile(path))
+    checkpoint: Checkpoint = {}
     for shard, names in read_index(path).items():
-        stored = read_header(WeightFile(path.parent / shard))
+        stored = _read_file(file := WeightFile(path.parent / shard))
         if absent := [name for name in names if name not in stored]:
             raise CheckpointError(f"{str(path)!r} says that {shard!r} holds {absent[0]!r}, but it does not.")
         # Where two shards hold one name, the index decides.
         checkpoint.update({name: view for name, view in stored.items() if name not in checkpoint})
         checkpoint.update({name: stored[name] for name in names})
+        require_few_enough(file, len(checkpoint))
     return checkpoint
 
 
@@ -35,6 +50,7 @@ def read_index(path: Path) -> dict[str, list[str]]:
     weight_map = parse_object(file, 0, file.size).get("weight_map")
     if not isinstance(weight_map, dict) or not all(isinstance(shard, str) for shard in weight_map.values()):
         raise CheckpointError(f"{str(path)!r} is not a checkpoint index: it has no weight_map of names to files.")
+    require_few_enough(file, len(weight_map))
     shards: dict[str, list[str]] = {}
     for name, shard in weight_map.items():
         shards.setdefault(shard, []).append(name)
@@ -50,12 +66,16 @@ def require_inside_folder(name: str, named_by: str) -> None:
         raise CheckpointError(f"{named_by!r} names {name!r}, which is not a file inside its folder.")
 
 
+def _read_file(file: WeightFile) -> Checkpoint:
+    return read_pickled(file) if is_pickled(file) else read_header(file)
+
+
 def _entry_point(folder: Path) -> Path:
-    for pattern in ("model.safetensors", "model.safetensors.index.json", "*.safetensors.index*.json", "*.safetensors"):
-        found = sorted(path for path in folder.glob(pattern) if not path.name.startswith("."))
+    for patterns in _ENTRY_POINTS:
+        found = sorted(path for pattern in patterns for path in folder.glob(pattern) if not path.name.startswith("."))
         if len(found) == 1:
             return found[0]
         if found:
             names = ", ".join(repr(path.name) for path in found[:5])
             raise CheckpointError(f"{str(folder)!r} holds several checkpoints ({names}). Pass the one to load.")
-    raise CheckpointError(f"{str(folder)!r} holds no safetensors file, the only format that Outsize reads.")
+    raise CheckpointError(f"{str(folder)!r} holds no safetensors file, and no .bin, .pt or .pth file.")

@@ -5,6 +5,7 @@ for a file larger than memory.
 """
 
 import json
+from functools import cache
 from math import prod
 from typing import Any
 
@@ -15,9 +16,13 @@ from outsize.checkpoint.layout import Layout
 from outsize.checkpoint.source import Source, View
 from outsize.errors import CheckpointError
 
-MAX_JSON_BYTES = 100_000_000  # the format's own limit for a header
+MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit, which holds for indexes and pickles too
+MAX_TENSORS = 1_000_000
+MAX_NESTING = 32
 MAX_DIMENSIONS = 64
 _LENGTH_BYTES = 8
+_ONE_KIND_OF_BRACKET = bytes.maketrans(b"{}", b"[]")
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 
 DTYPES = {
     "BOOL": torch.bool,
@@ -47,61 +52,93 @@ def read_header(file: WeightFile) -> dict[str, View]:
     data_start = _LENGTH_BYTES + _header_length(file)
     entries = parse_object(file, _LENGTH_BYTES, data_start - _LENGTH_BYTES)
     entries.pop("__metadata__", None)
+    require_few_enough(file, len(entries))
     views, ranges = {}, []
+    layout_of = cache(Layout.contiguous)  # a large model has many tensors and few shapes
     for name, entry in entries.items():
         dtype, shape, start, stop = _parse_entry(file, name, entry)
-        views[name] = View(Source.in_file(file, data_start + start, prod(shape), dtype), Layout.contiguous(shape))
+        views[name] = View(Source.in_file(file, data_start + start, prod(shape), dtype), layout_of(shape))
         ranges.append((start, stop, name))
     end = 0
     for start, stop, name in sorted(ranges):
         if start != end:
-            raise _refusal(file, f"is damaged: {name!r} overlaps the tensor before it or leaves a gap")
+            raise refusal(file, f"is damaged: {name!r} overlaps the tensor before it or leaves a gap")
         end = stop
     if data_start + end != file.size:
         fault = "truncated" if data_start + end > file.size else "damaged"
-        raise _refusal(file, f"is {fault}: it has {file.size} bytes, and its header describes {data_start + end}")
+        raise refusal(file, f"is {fault}: it has {file.size} bytes, and its header describes {data_start + end}")
     return views
 
 
 def parse_object(file: WeightFile, offset: int, nbytes: int) -> dict[str, Any]:
-    if nbytes > MAX_JSON_BYTES:
-        raise _refusal(file, f"holds {nbytes} bytes of JSON, and the limit is {MAX_JSON_BYTES}")
+    if nbytes > MAX_HEADER_BYTES:
+        raise refusal(file, f"holds {nbytes} bytes of JSON, and the limit is {MAX_HEADER_BYTES}")
+    text = file.read(offset, nbytes)
+    require_few_enough(file, text.count(b'"data_offsets"'))  # before the parser spends seconds and gigabytes
+    if not _is_shallow(text):
+        raise refusal(file, f"is damaged: its JSON is not valid, or is nested more than {MAX_NESTING} deep")
     try:
-        parsed = json.loads(file.read(offset, nbytes))
+        parsed = json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise _refusal(file, f"is damaged: its JSON is not valid ({error})") from error
+        raise refusal(file, f"is damaged: its JSON is not valid ({error})") from error
     if not isinstance(parsed, dict):
-        raise _refusal(file, "is damaged: its JSON is not an object")
+        raise refusal(file, "is damaged: its JSON is not an object")
     return parsed
+
+
+def require_few_enough(file: WeightFile, count: int) -> None:
+    if count > MAX_TENSORS:
+        raise CheckpointError(f"{str(file.path)!r} lists {count} tensors or more, and the limit is {MAX_TENSORS}.")
+
+
+def is_shape(sizes: Any) -> bool:
+    """Whether torch can count the elements and the strides of a tensor of these sizes."""
+    if type(sizes) not in (list, tuple) or len(sizes) > MAX_DIMENSIONS:
+        return False
+    room = 2**63 - 1
+    for size in sizes:
+        if type(size) is not int or not 0 <= size <= room:
+            return False
+        room //= size or 1
+    return True
+
+
+def _is_shallow(text: bytearray) -> bool:
+    """The parser recurses, and overflows the stack in a program that has raised Python's recursion limit."""
+    structure = text.replace(b"\\\\", b"").replace(b'\\"', b"").translate(_ONE_KIND_OF_BRACKET, _NOT_STRUCTURE)
+    brackets = b"".join(bytes(structure).replace(b'""', b"").split(b'"')[::2])
+    for _ in range(MAX_NESTING):
+        if b"[]" not in brackets:
+            break
+        brackets = brackets.replace(b"[]", b"")
+    return not brackets
 
 
 def _header_length(file: WeightFile) -> int:
     if file.size == 0:
-        raise _refusal(file, "is empty")
+        raise refusal(file, "is empty")
     opening = bytes(file.read(0, min(file.size, 64)))
     if opening.startswith(b"version https://git-lfs"):
         raise CheckpointError(f"{str(file.path)!r} is a Git LFS pointer, not the weights. Run `git lfs pull`.")
     length = int.from_bytes(opening[:_LENGTH_BYTES], "little")
-    if length > MAX_JSON_BYTES:
-        raise CheckpointError(f"{str(file.path)!r} is not a safetensors file, the only format that Outsize reads.")
+    if length > MAX_HEADER_BYTES:
+        if opening[_LENGTH_BYTES:].startswith(b"{"):
+            raise refusal(file, f"has a header of {length} bytes, and the limit is {MAX_HEADER_BYTES}")
+        raise CheckpointError(f"{str(file.path)!r} is neither a safetensors file nor one that torch.save wrote.")
     if _LENGTH_BYTES + length > file.size:
-        raise _refusal(file, "is truncated: it ends inside its header")
+        raise refusal(file, "is truncated: it ends inside its header")
     return length
 
 
 def _parse_entry(file: WeightFile, name: str, entry: Any) -> tuple[torch.dtype, tuple[int, ...], int, int]:
     match entry:
-        case {"dtype": str(kind), "shape": list(shape), "data_offsets": [start, stop]} if (
-            len(shape) <= MAX_DIMENSIONS
-            and all(type(number) is int and 0 <= number < 2**63 for number in (*shape, start, stop))
-            and prod(size or 1 for size in shape) < 2**63
-        ):
+        case {"dtype": str(kind), "shape": shape, "data_offsets": [int(start), int(stop)]} if is_shape(shape):
             if kind not in DTYPES:
                 raise CheckpointError(f"{name!r} in {str(file.path)!r} has the unsupported type {kind!r}.")
             if stop - start == prod(shape) * DTYPES[kind].itemsize:
                 return DTYPES[kind], tuple(shape), start, stop
-    raise _refusal(file, f"is damaged: the entry for {name!r} is not valid")
+    raise refusal(file, f"is damaged: the entry for {name!r} is not valid")
 
 
-def _refusal(file: WeightFile, fault: str) -> CheckpointError:
+def refusal(file: WeightFile, fault: str) -> CheckpointError:
     return CheckpointError(f"{str(file.path)!r} {fault}. Download or save it again.")

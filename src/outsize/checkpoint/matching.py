@@ -3,46 +3,46 @@
 import difflib
 import warnings
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import torch
+from torch import nn
 
+from outsize.checkpoint.conversion import converted
 from outsize.checkpoint.folder import Checkpoint
-from outsize.checkpoint.source import View
+from outsize.checkpoint.layout import Layout
+from outsize.checkpoint.source import View, join
 from outsize.errors import CheckpointError
 
 _WRAPPER_PREFIXES = ("module.", "_orig_mod.")
 _MOST_NAMES_SHOWN = 8
 
 
-def match(model: torch.nn.Module, checkpoint: Checkpoint, *, strict: bool) -> dict[int, View]:
-    """The stored value of each of the model's tensors, by `id`. Tied weights may be stored under any of their names."""
-    expected = model.state_dict(keep_vars=True)
-    expected = {name: tensor for name, tensor in expected.items() if isinstance(tensor, torch.Tensor)}
-    checkpoint = _unwrapped(checkpoint, expected)
-    present = {name: tensor for name, tensor in expected.items() if name in checkpoint}
-    found = {id(tensor): checkpoint[name] for name, tensor in present.items()}
+def match(model: nn.Module, checkpoint: Checkpoint, *, strict: bool) -> dict[int, View]:
+    """The stored value of each of the model's tensors, by `id`. Tied weights may be stored under any of their names.
 
-    wrong = [
-        f"{name!r} is {list(checkpoint[name].layout.shape)} in the checkpoint and {list(tensor.shape)} in the model"
-        for name, tensor in present.items()
-        if checkpoint[name].layout.shape != tensor.shape
-    ]
-    if wrong:
-        raise CheckpointError(f"The checkpoint has the wrong shapes for this model: {_some(wrong)}.")
+    Once the checkpoint is known to match, this also gives modules their extra state.
+    """
+    expected, stateful = _expected(model)
+    checkpoint, skipped = converted(model, *_unwrapped(checkpoint, expected))
+    present = _present(model, expected, checkpoint)
+    _require_shapes(present, checkpoint)
+    found = {id(tensor): _laid_out_like(tensor, checkpoint[name]) for name, tensor in present.items()}
 
     missing = [name for name, tensor in expected.items() if id(tensor) not in found]
-    unexpected = [name for name in checkpoint if name not in expected]
-    if strict and (missing or unexpected):
-        faults = [
-            f"{label}: {_some([with_nearest(name, others) for name in names[:_MOST_NAMES_SHOWN]], len(names))}."
-            for label, names, others in (("Missing", missing, unexpected), ("Unexpected", unexpected, missing))
-            if names
-        ]
-        raise CheckpointError(
-            f"The checkpoint does not match the model. {' '.join(faults)} Pass strict=False to load what matches."
-        )
+    if strict:
+        _require_names(missing, [name for name in checkpoint if name not in present and name not in stateful])
+    skipped += [f"{name!r}, which is not stored as a tensor" for name in stateful if name not in checkpoint]
+    if skipped:
+        message = f"Outsize cannot load all that load_state_dict would: {_some(skipped)}."
+        if strict:
+            raise CheckpointError(f"{message} Pass strict=False to load the rest.")
+        warnings.warn(message, stacklevel=3)
     if empty := [repr(name) for name in missing if expected[name].is_meta]:
         warnings.warn(f"Not in the checkpoint, and still empty: {_some(empty)}.", stacklevel=3)
+    for name, module in stateful.items():
+        if name in checkpoint:
+            module.set_extra_state(checkpoint[name].read())
     return found
 
 
@@ -53,12 +53,67 @@ def with_nearest(name: str, candidates: Collection[str]) -> str:
     return f"{name!r} (nearest: {nearest[0]!r})" if nearest else repr(name)
 
 
-def _unwrapped(checkpoint: Checkpoint, expected: Collection[str]) -> Checkpoint:
-    """Drops the prefixes that DistributedDataParallel and torch.compile add to every key."""
-    for prefix in _WRAPPER_PREFIXES:
+def _expected(model: nn.Module) -> tuple[dict[str, torch.Tensor], dict[str, nn.Module]]:
+    """The tensors that `load_state_dict` would fill, and the modules that take extra state, by key."""
+    tensors, stateful = {}, {}
+    for path, module in model.named_modules(remove_duplicate=False):
+        prefix = path and f"{path}."
+        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+            if tensor is not None and name not in module._non_persistent_buffers_set:
+                tensors[prefix + name] = tensor
+        if type(module).set_extra_state is not nn.Module.set_extra_state:
+            stateful[f"{prefix}_extra_state"] = module
+    return tensors, stateful
+
+
+def _present(model: nn.Module, expected: dict[str, torch.Tensor], checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
+    if not checkpoint.keys() <= expected.keys():  # the model's `state_dict` may give its tensors other names
+        own = set(map(id, expected.values()))
+        expected = {name: item for name, item in model.state_dict(keep_vars=True).items() if id(item) in own} | expected
+    return {name: tensor for name, tensor in expected.items() if name in checkpoint}
+
+
+def _require_shapes(tensors: dict[str, torch.Tensor], checkpoint: Checkpoint) -> None:
+    wrong = [
+        f"{name!r} is {list(checkpoint[name].layout.shape)} in the checkpoint and {list(tensor.shape)} in the model"
+        for name, tensor in tensors.items()
+        if checkpoint[name].layout.shape != tensor.shape
+    ]
+    if wrong:
+        raise CheckpointError(f"The checkpoint has the wrong shapes for this model: {_some(wrong)}.")
+
+
+def _require_names(missing: list[str], unexpected: list[str]) -> None:
+    faults = [
+        f"{label}: {_some([with_nearest(name, others) for name in names[:_MOST_NAMES_SHOWN]], len(names))}."
+        for label, names, others in (("Missing", missing, unexpected), ("Unexpected", unexpected, missing))
+        if names
+    ]
+    if faults:
+        raise CheckpointError(
+            f"The checkpoint does not match the model. {' '.join(faults)} Pass strict=False to load what matches."
+        )
+
+
+def _laid_out_like(tensor: torch.Tensor, view: View) -> View:
+    """`load_state_dict` keeps the model's strides, and kernels round differently with others."""
+    shape, stride, offset = view.layout
+    if tensor.layout != torch.strided or stride == tensor.stride() or not (wanted := Layout.of(tensor)).is_dense:
+        return view
+    dims = sorted(range(len(shape)), key=wanted.stride.__getitem__, reverse=True)
+    outside_in = Layout(tuple(shape[dim] for dim in dims), tuple(stride[dim] for dim in dims), offset)
+    return View(join([View(view.source, outside_in)], 0), Layout(shape, wanted.stride))
+
+
+def _unwrapped(checkpoint: Checkpoint, expected: Collection[str]) -> tuple[Checkpoint, dict[str, Any]]:
+    """Drops the prefixes that DistributedDataParallel and torch.compile add, from keys and module versions."""
+    metadata = getattr(checkpoint, "_metadata", None)
+    metadata = metadata if isinstance(metadata, dict) else {}
+    for prefix in _WRAPPER_PREFIXES * 4:
         if checkpoint and all(name.startswith(prefix) and name not in expected for name in checkpoint):
-            return _unwrapped({name.removeprefix(prefix): view for name, view in checkpoint.items()}, expected)
-    return checkpoint
+            checkpoint = {name.removeprefix(prefix): view for name, view in checkpoint.items()}
+            metadata = {f"{name}.".removeprefix(prefix)[:-1]: versions for name, versions in metadata.items()}
+    return checkpoint, metadata
 
 
 def _some(items: Sequence[str], total: int = 0) -> str:

@@ -56,10 +56,13 @@ class Spill:
             with path.open("wb") as file:
                 for piece in elements.view(torch.uint8).split(BUFFERED.nbytes):
                     file.write(piece.to("cpu", copy=True).numpy().data)
-        except OSError as error:
+            stored = _SpillFile(path, self._folder)
+        except BaseException as error:
             if path:
                 path.unlink(missing_ok=True)
+            if not isinstance(error, OSError):
+                raise
             raise CheckpointError(
                 f"Cannot offload {name!r} to {str(self._parent)!r}: {error.strerror}. Pass another offload_dir."
             ) from error
-        return Source.in_file(_SpillFile(path, self._folder), 0, elements.numel(), elements.dtype)
+        return Source.in_file(stored, 0, elements.numel(), elements.dtype)

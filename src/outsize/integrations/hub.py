@@ -1,10 +1,11 @@
-"""Finds a named model's safetensors files, in a folder or on the Hugging Face Hub."""
+"""Finds a named model's weights, in a folder or on the Hugging Face Hub."""
 
 import os
+import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -19,20 +20,23 @@ from outsize.checkpoint.layout import Layout
 from outsize.checkpoint.source import Source, View
 from outsize.errors import CheckpointError
 
-HUB_ARGUMENTS = ("revision", "token", "cache_dir", "local_files_only", "force_download", "subfolder")
+HUB_ARGUMENTS = ("revision", "token", "cache_dir", "local_files_only", "force_download", "subfolder", "use_safetensors")
 _PARALLEL_REQUESTS = 8
 
 
 @dataclass(frozen=True)
 class Repository:
     name: str
-    arguments: dict[str, Any]
+    arguments: dict[str, Any]  # those that every download takes
+    use_safetensors: bool | None = None
 
     @staticmethod
     def named(name_or_dir: str | os.PathLike[str], arguments: dict[str, Any]) -> "Repository":
+        arguments = dict(arguments)
+        use_safetensors = arguments.pop("use_safetensors", None)
         path = Path(name_or_dir).expanduser()
         if path.is_dir():
-            return Repository(str(path), arguments)
+            return Repository(str(path), arguments, use_safetensors)
         if path.exists():
             raise CheckpointError(
                 f"{str(path)!r} is a file. Pass its folder, or use outsize.load for a model of your own."
@@ -41,18 +45,20 @@ class Repository:
             huggingface_hub.utils.validate_repo_id(os.fspath(name_or_dir))  # type: ignore[attr-defined]
         except HFValidationError:
             raise CheckpointError(f"{str(path)!r} is neither a folder nor the name of a model on the Hub.") from None
-        return Repository(os.fspath(name_or_dir), arguments)
+        return Repository(os.fspath(name_or_dir), arguments, use_safetensors)
 
     @property
     def is_local(self) -> bool:
         return Path(self.name).is_dir()
 
     def open(self, filename: str) -> Checkpoint:
-        """Downloads what is missing of `filename`, or of its index and shards."""
+        """Downloads what is missing of `filename`, of its index and shards, or else of the same from `torch.save`."""
+        filenames = self._formats(filename)
         with self._hub_errors():
-            path = self._find(filename) or self._find(_index_name(filename))
+            candidates = (candidate for name in filenames for candidate in (name, _index_name(name)))
+            path = next(filter(None, map(self._find, candidates)), None)
             if path is None:
-                raise self._lacks(filename)
+                raise CheckpointError(f"Found no {' or '.join(filenames)} in {self.name!r}, whole or sharded.")
             if path.suffix == ".json" and not self.is_local:
                 with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
                     list(pool.map(self._find, read_index(path)))
@@ -60,17 +66,26 @@ class Repository:
 
     def describe(self, filename: str) -> Checkpoint:
         """The names, shapes and types, without downloading weights. Where they are not at hand, they read as zeros."""
+        offline = replace(self, arguments={**self.arguments, "local_files_only": True, "force_download": False})
         try:
-            return Repository(self.name, {**self.arguments, "local_files_only": True, "force_download": False}).open(
-                filename
-            )
+            return offline.open(filename)
         except CheckpointError:
             if self.is_local or self.arguments.get("local_files_only"):
                 raise
+        if filename not in self._formats(filename):
+            raise self._cannot_describe("use_safetensors is False")
         with self._hub_errors(), ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
             index = self._find(_index_name(filename))
             headers = pool.map(self._remote_header, read_index(index) if index else [filename])
             return {name: _zeros(info) for header in headers for name, info in header.tensors.items()}
+
+    def _formats(self, filename: str) -> list[str]:
+        """A name that the config gives has no counterpart."""
+        standard = re.fullmatch(r"model(\..+)?\.safetensors", filename)
+        if standard is None or self.use_safetensors:
+            return [filename]
+        pickled = f"pytorch_model{standard[1] or ''}.bin"
+        return [filename, pickled] if self.use_safetensors is None else [pickled]
 
     def _find(self, filename: str) -> Path | None:
         require_inside_folder(filename, named_by=self.name)
@@ -88,11 +103,13 @@ class Repository:
         try:
             return huggingface_hub.parse_safetensors_file_metadata(self.name, path, **access)
         except EntryNotFoundError:
-            raise self._lacks(filename) from None
+            raise self._cannot_describe(f"it has no {filename}") from None
 
-    def _lacks(self, filename: str) -> CheckpointError:
+    def _cannot_describe(self, reason: str) -> CheckpointError:
         return CheckpointError(
-            f"Found no {filename} in {self.name!r}, whole or sharded. Outsize reads only safetensors."
+            f"Cannot plan {self.name!r} without downloading it: {reason}, and the Hub tells no shapes for "
+            f"pytorch_model.bin. Download it first (`hf download {self.name}`), or plan a model built from its config "
+            "under outsize.init_empty_weights."
         )
 
     @contextmanager
@@ -105,8 +122,8 @@ class Repository:
 
 def _index_name(filename: str) -> str:
     """model.fp16.safetensors is sharded as model.safetensors.index.fp16.json."""
-    stem, *variant = filename.removesuffix(".safetensors").split(".")
-    return ".".join([stem, "safetensors", "index", *variant, "json"])
+    stem, *rest = filename.split(".")
+    return ".".join([stem, *rest[-1:], "index", *rest[:-1], "json"])
 
 
 def _zeros(info: Any) -> View:

@@ -90,7 +90,7 @@ class Reader:
         finally:
             read.cancel()
 
-    def _submit(self, tasks: list[Callable[[], None]], destination: torch.Tensor, after: Sequence[Any]) -> Read:
+    def _submit(self, tasks: Sequence[Callable[[], None]], destination: torch.Tensor, after: Sequence[Any]) -> Read:
         return Read([self._pool.submit(_run, task, destination, after) for task in tasks])
 
     def _fill(self, batch: list[tuple[int, Segment]], out: torch.Tensor) -> None:

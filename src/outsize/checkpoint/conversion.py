@@ -1,0 +1,76 @@
+"""Lets a model's own loading code rename and convert a checkpoint, as it would in `load_state_dict`."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import nn
+
+from outsize.checkpoint.folder import Checkpoint
+from outsize.checkpoint.layout import Layout
+from outsize.checkpoint.source import Source, View
+from outsize.checkpoint.stored import StoredTensor
+from outsize.errors import CheckpointError
+
+_PLAIN = nn.Module._load_from_state_dict
+
+
+class _ReadyToCopy(Exception):
+    pass
+
+
+def converted(model: nn.Module, checkpoint: Checkpoint, metadata: Mapping[str, Any]) -> tuple[Checkpoint, list[str]]:
+    """The checkpoint as the modules would copy it, and the names of the loading code that cannot be honoured."""
+    result: Checkpoint = {}
+    skipped = []
+
+    def descend(module: nn.Module, prefix: str, views: Checkpoint) -> None:
+        if module._load_state_dict_post_hooks:
+            skipped.append(f"a load_state_dict post hook of {type(module).__name__}")
+        if _converts(module):
+            state = {key: StoredTensor.of(view) for key, view in views.items()}
+            versions = metadata.get(prefix[:-1])
+            if not _prepare(module, state, prefix, dict(versions) if isinstance(versions, dict) else {}):
+                skipped.append(f"the copying in {type(module).__name__}._load_from_state_dict")
+            views = {key: _view_of(value) for key, value in state.items() if isinstance(value, torch.Tensor)}
+        children = {f"{prefix}{name}.": child for name, child in module._modules.items() if child is not None}
+        shares: dict[str, Checkpoint] = {name: {} for name in children}
+        for key, view in views.items():
+            shares.get(key[: key.find(".", len(prefix)) + 1], result)[key] = view
+        for name, child in children.items():
+            descend(child, name, shares[name])
+
+    if not any(_converts(module) or module._load_state_dict_post_hooks for module in model.modules()):
+        return checkpoint, []
+    descend(model, "", checkpoint)
+    return result, skipped
+
+
+def _converts(module: nn.Module) -> bool:
+    return bool(module._load_state_dict_pre_hooks) or type(module)._load_from_state_dict is not _PLAIN
+
+
+def _prepare(module: nn.Module, state: dict[str, Any], prefix: str, versions: dict[str, Any]) -> bool:
+    """Runs a module's loading up to where torch would copy. Returns whether it got there."""
+    errors: list[str] = []
+
+    def stop(final: dict[str, Any], *rest: Any) -> None:
+        kept = dict(final)  # an override may have passed on another dictionary
+        state.clear()
+        state.update(kept)
+        raise _ReadyToCopy
+
+    with module._register_load_state_dict_pre_hook(stop), suppress(_ReadyToCopy):
+        module._load_from_state_dict(state, prefix, versions, True, [], [], errors)
+        return False
+    if errors:
+        raise CheckpointError(f"{type(module).__name__} {prefix[:-1]!r} refuses the checkpoint: {errors[0]}")
+    return True
+
+
+def _view_of(tensor: torch.Tensor) -> View:
+    if isinstance(tensor, StoredTensor) and (recipe := tensor.recipe):
+        return recipe
+    elements = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
+    return View(Source.in_memory(elements.view(-1)), Layout.of(elements))

@@ -1,0 +1,152 @@
+"""Reads the pickle in a `torch.save` file as plain data.
+
+Nothing that the file names is imported or called: each known name has a stand-in here, and any other is refused.
+`torch.load(weights_only=True)` cannot serve. On the meta device it computes offsets that are wrong for an archive that
+was packed again, and has none for the legacy format; and it lets a file allocate any amount of memory.
+"""
+
+import pickle
+import pickletools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Storage:
+    key: str
+    dtype: torch.dtype
+    numel: int
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Record:
+    """What the file claims of a tensor, not checked yet."""
+
+    storage: Any
+    offset: Any
+    shape: Any
+    stride: Any
+    dtype: Any
+    flags: Any  # the conjugate and negative bits
+
+
+class Dictionary(dict[str, Any]):
+    """Keeps only the keys that are strings: hashing a tuple that is nested deeply enough would kill the process."""
+
+    _metadata: Any = None  # the versions of the modules, where `state_dict` puts them
+
+    def __init__(self, items: Iterable[Any] = ()) -> None:
+        for key, value in items:
+            self[key] = value
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if type(key) is str:
+            super().__setitem__(key, value)
+
+
+class UnknownName(pickle.UnpicklingError):
+    """The file names a class or function that has no stand-in."""
+
+
+class _Ignored:
+    """Stands for what a training checkpoint keeps beside its weights."""
+
+    def __init__(self, *args: Any) -> None:
+        pass
+
+    __setitem__ = extend = append = __init__
+
+
+def _tensor(
+    storage: Any, offset: Any, shape: Any, stride: Any, grad: Any = 0, hooks: Any = 0, flags: Any = 0
+) -> Record:
+    return Record(storage, offset, shape, stride, storage.dtype, flags)
+
+
+def _typed(
+    storage: Any, offset: Any, shape: Any, stride: Any, grad: Any, hooks: Any, dtype: Any, flags: Any = 0
+) -> Any:
+    return Record(storage, offset, shape, stride, dtype, flags)
+
+
+def _parameter(data: Any, *rest: Any) -> Any:
+    return data
+
+
+def _with_attributes(rebuild: Any, kind: Any, args: Any, attributes: Any) -> Any:
+    return rebuild(*args) if rebuild in (_tensor, _typed) else _Ignored()
+
+
+_IGNORED = {
+    "__builtin__": ("set", "frozenset", "bytearray", "bytes", "complex", "slice", "list", "dict", "long", "float"),
+    "builtins": ("set", "frozenset", "bytearray", "bytes", "complex", "slice", "list", "dict", "int", "float"),
+    "_codecs": ("encode",),
+    "argparse": ("Namespace",),
+    "collections": ("Counter", "defaultdict", "deque"),
+    "datetime": ("datetime", "timedelta"),
+    "numpy": ("dtype", "ndarray"),
+    "numpy.core.multiarray": ("scalar", "_reconstruct"),
+    "numpy._core.multiarray": ("scalar", "_reconstruct"),
+    "pathlib": ("PosixPath", "WindowsPath"),
+    "torch": ("Size", "Tensor", "device"),
+    "torch.torch_version": ("TorchVersion",),
+}
+_STAND_INS: dict[str, Any] = {
+    **{f"{module}.{name}": _Ignored for module, names in _IGNORED.items() for name in names},
+    **{f"torch.{name}": dtype for name, dtype in vars(torch).items() if isinstance(dtype, torch.dtype)},
+    **{f"torch.{name}": dtype for dtype, name in torch.storage._dtype_to_storage_type_map().items()},
+    "torch.storage.UntypedStorage": torch.uint8,
+    "collections.OrderedDict": Dictionary,
+    "torch._utils._rebuild_tensor": _tensor,
+    "torch._utils._rebuild_tensor_v2": _tensor,
+    "torch._utils._rebuild_tensor_v3": _typed,
+    "torch._utils._rebuild_parameter": _parameter,
+    "torch._utils._rebuild_parameter_with_state": _parameter,
+    "torch.nn.parameter.Parameter": _parameter,
+    "torch._tensor._rebuild_from_type_v2": _with_attributes,
+}
+# These hash their items, allocate a size that the file states, or find a class without asking `find_class`.
+_REFUSED = ("DICT", "FROZENSET", "BYTEARRAY8", "EXT1", "EXT2", "EXT4")
+
+
+def _refuse(unpickler: Any) -> None:
+    raise pickle.UnpicklingError("an instruction that torch.save does not write")
+
+
+def _build(unpickler: Any) -> None:
+    """The standard instruction would let the file set any attribute, on the stand-ins too."""
+    state, target = unpickler.stack.pop(), unpickler.stack[-1]
+    if type(target) is Dictionary and type(state) is Dictionary:
+        target._metadata = state.get("_metadata")
+
+
+class Unpickler(pickle._Unpickler):
+    """The version in Python, since the one in C allocates a table as long as any index in the file."""
+
+    dispatch: ClassVar[dict[int, Callable[[Any], None]]] = {
+        **dict.fromkeys(range(256), _refuse),
+        **pickle._Unpickler.dispatch,
+        **{ord(opcode.code): _refuse for opcode in pickletools.opcodes if opcode.name in _REFUSED},
+        pickle.BUILD[0]: _build,
+        pickle.EMPTY_DICT[0]: lambda unpickler: unpickler.append(Dictionary()),
+        pickle.EMPTY_SET[0]: lambda unpickler: unpickler.append(_Ignored()),
+        pickle.ADDITEMS[0]: lambda unpickler: unpickler.pop_mark(),
+    }
+
+    def __init__(self, stream: Any) -> None:
+        super().__init__(stream, encoding="latin1")  # for the strings of Python 2
+        self.storages: dict[str, Storage] = {}
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (full_name := f"{module}.{name}") not in _STAND_INS:
+            raise UnknownName(full_name[:200])
+        return _STAND_INS[full_name]
+
+    def persistent_load(self, pid: Any) -> Storage:
+        match pid:
+            case ("storage", torch.dtype() as dtype, str(key), _, int(numel), *view) if numel >= 0 and not any(view):
+                return self.storages.setdefault(key, Storage(key, dtype, numel))
+        raise pickle.UnpicklingError("a storage that is not valid")
