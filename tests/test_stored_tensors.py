@@ -1,4 +1,4 @@
-"""Reshaping, casting and joining stored tensors reads nothing, and later gives what torch gives."""
+"""Reshaping, casting, scaling and joining stored tensors reads nothing, and later gives what torch gives."""
 
 from unittest import mock
 
@@ -26,6 +26,11 @@ STEPS = [
     lambda t, dim: t.select(dim, -1) if t.ndim > 1 else t,
     lambda t, dim: t.flatten(dim),
     lambda t, dim: t.unsqueeze(0).expand(2, *t.shape),
+    lambda t, dim: t * t.narrow(dim, 0, 1),
+    lambda t, dim: t.narrow(dim, 0, 1) - t,
+    lambda t, dim: t / 3 + 0.1,
+    lambda t, dim: (t.float().view(torch.int32) >> 20 & 15).float(),
+    lambda t, dim: t.clone(memory_format=torch.contiguous_format).copy_(t * 2),
     lambda t, dim: torch.cat([t, t.narrow(dim, 0, 1).half()], dim),
     lambda t, dim: torch.stack([t, t.bfloat16().to(t.dtype)], dim),
 ]
@@ -70,6 +75,14 @@ def test_fusing_experts_reads_nothing(pair):
     with mock.patch.object(WeightFile, "open", side_effect=AssertionError):
         experts = torch.stack([StoredTensor.of(pair[1])[0] for _ in range(3)])
         assert torch.cat([experts, experts], 1).transpose(1, 2).contiguous().half().recipe
+
+
+def test_a_copy_into_a_part_reads_nothing_and_shows_in_every_view(pair):
+    plain, lazy = pair[0].clone(), StoredTensor.of(pair[1])
+    views, copies = (plain[:, 1], lazy[:, 1]), (plain.clone(), lazy.clone())
+    with mock.patch.object(WeightFile, "open", side_effect=AssertionError):
+        plain[2].copy_(plain[0].half()), lazy[2].copy_(lazy[0].half())
+    assert_same((lazy, views[1], copies[1]), (plain, views[0], copies[0]))
 
 
 def test_a_write_shows_in_every_view_and_in_no_copy(pair):

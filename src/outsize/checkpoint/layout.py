@@ -62,8 +62,13 @@ class Layout(NamedTuple):
     def row(self, index: int) -> "Layout":
         return Layout(self.shape[1:], self.stride[1:], self.offset + index * self.stride[0])
 
+    def in_order_of(self, other: "Layout") -> "Layout":
+        """With the dimensions permuted so that `other`, which is dense and has this shape, would be contiguous."""
+        dims = sorted(range(len(self.shape)), key=other.stride.__getitem__, reverse=True)
+        return Layout(tuple(self.shape[dim] for dim in dims), tuple(self.stride[dim] for dim in dims), self.offset)
+
     def cuts(self, limit: int) -> Iterator[tuple[int, int]]:
-        """Starts and lengths along `outer_dim` of even pieces whose extent is at most `limit`, where a cut can do so."""
+        """Starts and lengths along `outer_dim` of even pieces with an extent of at most `limit`, if a cut can do so."""
         dim = self.outer_dim
         size = self.shape[dim]
         longest = max(1, 1 + (limit - self.narrow(dim, 0, 1).extent) // max(self.stride[dim], 1))

@@ -6,6 +6,7 @@ any part of a converted weight can be produced on demand, in bounded memory.
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import accumulate
 from math import prod
 from typing import NamedTuple
@@ -17,6 +18,8 @@ from outsize.checkpoint.layout import Layout
 
 # Shorter runs are cheaper to rearrange in memory than to read one by one.
 SHORTEST_RUN_BYTES = 64 * 1024
+# What one computed element takes on its way: its operands and its result, in float32.
+_WORKING_BYTES = 16
 
 
 class Scratch(NamedTuple):
@@ -96,20 +99,10 @@ class Gathered(NamedTuple):
         return prod(self.shape)
 
     def slice(self, start: int, stop: int) -> "list[Segment]":
-        width = prod(self.shape[1:])
-        segments: list[Segment] = []
-        while start < stop:
-            row, skip = divmod(start, width)
-            rows = 0 if skip else (stop - start) // width
-            if rows:
-                narrowed = tuple(View(part.source, part.layout.narrow(0, row, rows)) for part in self.parts)
-                segments.append(Gathered(narrowed, self.dim))
-                start += rows * width
-            else:
-                count = min(width - skip, stop - start)
-                segments += _join_row(self.parts, self.dim, row).slice(skip, skip + count).segments
-                start += count
-        return segments
+        return _slice_by_rows(self, start, stop)
+
+    def row(self, index: int) -> "Source":
+        return _join_row(self.parts, self.dim, index)
 
     def cast(self, dtype: torch.dtype) -> "Segment":
         return Gathered(tuple(View(part.source.cast(dtype), part.layout) for part in self.parts), self.dim)
@@ -120,7 +113,43 @@ class Gathered(NamedTuple):
             part.copy_to(target, scratch)
 
 
-Segment = FileRange | InMemory | Gathered
+class Computed(NamedTuple):
+    """A function of single elements over views of one shape. It gives `dtypes[0]`, cast to each later type in turn."""
+
+    parts: "tuple[View, ...]"
+    function: Callable[..., torch.Tensor]
+    dtypes: tuple[torch.dtype, ...]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.parts[0].layout.shape
+
+    @property
+    def numel(self) -> int:
+        return prod(self.shape)
+
+    def slice(self, start: int, stop: int) -> "list[Segment]":
+        return _slice_by_rows(self, start, stop)
+
+    def row(self, index: int) -> "Source":
+        parts = tuple(View(part.source, part.layout.row(index)) for part in self.parts)
+        return Source(self.dtypes[-1], [self._replace(parts=parts)])
+
+    def cast(self, dtype: torch.dtype) -> "Segment":
+        return self._replace(dtypes=(*self.dtypes, dtype))
+
+    def fill(self, out: torch.Tensor, scratch: Scratch) -> None:
+        limit, width = max(scratch.nbytes // _WORKING_BYTES, 1), prod(self.shape[1:])
+        step = limit // width * width or limit  # whole rows where they fit: a part of one takes several reads
+        for start in range(0, self.numel, step):
+            for piece in self.slice(start, min(start + step, self.numel)):
+                assert isinstance(piece, Computed)
+                values = self.function(*(part.read_bounded(scratch) for part in piece.parts))
+                _convert(values, self.dtypes, out[start : start + piece.numel].view(piece.shape))
+                start += piece.numel
+
+
+Segment = FileRange | InMemory | Gathered | Computed
 
 
 class Source:
@@ -148,7 +177,7 @@ class Source:
 
     def leaves(self) -> Iterator[FileRange | InMemory]:
         for segment in self.segments:
-            if isinstance(segment, Gathered):
+            if isinstance(segment, Gathered | Computed):
                 for part in segment.parts:
                     yield from part.compact().source.leaves()
             else:
@@ -184,6 +213,15 @@ class Source:
     def cast(self, dtype: torch.dtype) -> "Source":
         return self if dtype == self.dtype else Source(dtype, (segment.cast(dtype) for segment in self.segments))
 
+    def reinterpret(self, dtype: torch.dtype) -> "Source | None":
+        """The same bytes as another type. Only a plain range of a file can change its element size."""
+        if isinstance(place := self.verbatim, FileRange):
+            return Source.in_file(place.file, place.offset, self.nbytes // dtype.itemsize, dtype)
+        if dtype.itemsize != self.dtype.itemsize:
+            return None
+        whole = View(self, Layout.contiguous((self.numel,)))
+        return Source(dtype, [Computed((whole,), partial(torch.Tensor.view, dtype=dtype), (dtype,))])
+
     def read(self, scratch: Scratch = BUFFERED) -> torch.Tensor:
         """The elements in new host memory, read by the calling thread."""
         out = torch.empty(self.numel, dtype=self.dtype, device="cpu")
@@ -207,15 +245,20 @@ class View(NamedTuple):
         """A copy, laid out as `Tensor.clone` would lay it out."""
         if self.layout.is_dense:
             return self.compact()
-        shape, stride, offset = self.layout
-        like = torch.empty_like(torch.empty_strided(shape, stride, device="meta"))
-        dims = sorted(range(len(shape)), key=like.stride, reverse=True)
-        outside_in = Layout(tuple(shape[dim] for dim in dims), tuple(stride[dim] for dim in dims), offset)
-        return View(join([View(self.source, outside_in)], 0), Layout.of(like))
+        like = Layout.of(torch.empty_like(torch.empty_strided(self.layout.shape, self.layout.stride, device="meta")))
+        return View(join([View(self.source, self.layout.in_order_of(like))], 0), like)
 
     def read(self, scratch: Scratch = BUFFERED) -> torch.Tensor:
         source, layout = self.compact()
         return layout.over(source.read(scratch))
+
+    def read_bounded(self, scratch: Scratch) -> torch.Tensor:
+        """Takes no more memory than the elements do, however far apart they lie."""
+        if self.layout.extent <= self.layout.numel:
+            return self.read(scratch)
+        out = torch.empty(self.layout.shape, dtype=self.source.dtype, device="cpu")
+        self.copy_to(out, scratch)
+        return out
 
     def copy_to(self, out: torch.Tensor, scratch: Scratch) -> None:
         limit = scratch.nbytes // self.source.dtype.itemsize
@@ -238,6 +281,23 @@ def join(parts: Sequence[View], dim: int) -> Source:
         rows = (_join_row(parts, dim, row) for row in range(parts[0].layout.shape[0]))
         return Source(dtype, (segment for row in rows for segment in row.segments))
     return Source(dtype, [Gathered(tuple(parts), dim)])
+
+
+def _slice_by_rows(whole: Gathered | Computed, start: int, stop: int) -> list[Segment]:
+    width = prod(whole.shape[1:])
+    segments: list[Segment] = []
+    while start < stop:
+        row, skip = divmod(start, width)
+        rows = 0 if skip else (stop - start) // width
+        if rows:
+            narrowed = tuple(View(part.source, part.layout.narrow(0, row, rows)) for part in whole.parts)
+            segments.append(whole._replace(parts=narrowed))
+            start += rows * width
+        else:
+            count = min(width - skip, stop - start)
+            segments += whole.row(row).slice(skip, skip + count).segments
+            start += count
+    return segments
 
 
 def _join_row(parts: Sequence[View], dim: int, row: int) -> Source:

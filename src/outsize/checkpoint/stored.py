@@ -1,11 +1,13 @@
 """The tensors that stand for a checkpoint while a model is built from it."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 
 from outsize.checkpoint.layout import Layout
-from outsize.checkpoint.source import BUFFERED, Source, View, join
+from outsize.checkpoint.source import BUFFERED, Computed, Source, View, join
 from outsize.checkpoint.storageless import Call, Kind, Storageless, aten, become
 
 _CPU = torch.device("cpu")
@@ -28,9 +30,9 @@ class _Storage:
 
 
 class StoredTensor(Storageless):
-    """Acts as a CPU tensor. Copies, casts and concatenations stay recipes; anything else reads the elements.
+    """Acts as a CPU tensor. Copies, casts, joins and arithmetic stay recipes; anything else reads the elements.
 
-    That lets a library's own loading code rename, split, fuse and cast a checkpoint without reading it.
+    That lets a library's own loading code rename, split, fuse, cast and dequantize a checkpoint without reading it.
     """
 
     _backing: _Storage
@@ -41,10 +43,12 @@ class StoredTensor(Storageless):
 
     @property
     def recipe(self) -> View | None:
-        """How to read this tensor from the checkpoint, unless it was written to or reinterpreted."""
-        if self._backing.written is None and self.dtype == self._backing.source.dtype:
-            return View(self._backing.source, self._layout)
-        return None
+        """How to read this tensor from the checkpoint, unless it was written to."""
+        if self._backing.written is not None:
+            return None
+        stored = self._backing.source
+        source = stored if self.dtype == stored.dtype else stored.reinterpret(self.dtype)
+        return View(source, self._layout) if source else None
 
     def materialize(self) -> torch.Tensor:
         return recipe.read() if (recipe := self.recipe) else self._writable()
@@ -53,6 +57,10 @@ class StoredTensor(Storageless):
         return self._layout.over(self._backing.for_writing().view(self.dtype))
 
     def _run(self, call: Call, kind: Kind, ours: "list[StoredTensor]") -> Any:
+        if (shortcut := _SHORTCUTS.get(call.op)) and (recipes := _recipes(call)):
+            result = shortcut(call, recipes)
+            if result is not None:
+                return result
         if kind is Kind.WRITE:
             written = list(call.written())
             for tensor in written:
@@ -60,10 +68,6 @@ class StoredTensor(Storageless):
                     tensor._backing.for_writing()
             if torch.Tag.inplace_view in call.op.tags and written[0] is self:
                 become(self, self._writable())
-        elif (shortcut := _SHORTCUTS.get(call.op)) and (recipes := _recipes(call)):
-            result = shortcut(call, recipes)
-            if result is not None:
-                return result
         return call.run(lambda tensor: tensor.materialize())
 
     @property
@@ -131,7 +135,49 @@ def _equal(call: Call, recipes: list[View]) -> bool:
     )
 
 
-_SHORTCUTS = {
+def _overwrite(call: Call, recipes: list[View]) -> StoredTensor | None:
+    """Some loaders stack tensors by copying each into its place."""
+    target: StoredTensor = call.args[0]
+    whole, layout = target._backing.source, target._layout
+    if len(recipes) != 2 or target.dtype != whole.dtype or not layout.is_contiguous:
+        return None
+    source, value_layout = recipes[1]
+    if value_layout.shape != layout.shape:
+        return None
+    value = join([View(source.cast(whole.dtype), value_layout)], 0)
+    parts = whole.slice(0, layout.offset), value, whole.slice(layout.offset + layout.numel, whole.numel)
+    target._backing.source = Source(whole.dtype, (segment for part in parts for segment in part.segments))
+    return target
+
+
+def _compute(call: Call, recipes: list[View]) -> StoredTensor | None:
+    # Mixed types are promoted by their number of dimensions, which broadcasting would change.
+    if call.kwargs or len({source.dtype for source, _ in recipes}) > 1:
+        return None
+    shaped = call.run(Storageless._on_meta)
+    if shaped.ndim == 0 or shaped.is_complex() or not isinstance(call.args[0], StoredTensor):
+        return None
+    layout = Layout.of(shaped)
+    parts = tuple(
+        View(recipe.source, Layout.of(tensor.expand(shaped.shape)).in_order_of(layout))
+        for tensor, recipe in zip(call.tensors(), recipes, strict=True)
+    )
+    function = partial(_apply, call.op, tuple(call.args[len(parts) :]))
+    return StoredTensor.of(View(Source(shaped.dtype, [Computed(parts, function, (shaped.dtype,))]), layout))
+
+
+def _apply(op: Any, numbers: tuple[Any, ...], *tensors: torch.Tensor) -> torch.Tensor:
+    return op(*tensors, *numbers)
+
+
+# These are exactly rounded, so an element comes out the same whichever piece it is computed in.
+_ARITHMETIC = (
+    *(op.Tensor for op in (aten.add, aten.sub, aten.mul, aten.div)),
+    *(op.Scalar for op in (aten.bitwise_and, aten.__rshift__)),
+)
+_SHORTCUTS: dict[Any, Callable[[Call, list[View]], Any]] = {
+    **dict.fromkeys(_ARITHMETIC, _compute),
+    aten.copy_.default: _overwrite,
     aten.clone.default: _copy,
     aten._to_copy.default: _copy,
     aten.cat.default: _cat,
