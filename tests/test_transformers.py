@@ -1,12 +1,14 @@
 """`from_pretrained` and `plan` by name, beside transformers' own loader."""
 
 import json
+import os
 import subprocess
 import sys
 
 import pytest
 import torch
 import transformers
+from architectures import load_plain, save_small
 from models import assert_same, is_plain, offloaded
 from safetensors.torch import load_file, save_file
 
@@ -138,6 +140,52 @@ def test_a_config_that_cannot_be_followed_is_refused(tmp_path, setting, message)
     config.write_text(json.dumps(json.loads(config.read_text()) | setting))
     with pytest.raises(outsize.CheckpointError, match=message):
         outsize.from_pretrained(tmp_path)
+
+
+OWN_CODE = """
+import os, transformers
+os.environ["CHECKPOINT_CODE_RAN"] = "yes"
+class OwnConfig(transformers.LlamaConfig):
+    model_type = "own"
+class OwnModel(transformers.LlamaForCausalLM):
+    config_class = {config_class}
+"""
+
+
+@pytest.mark.parametrize("model_class", [None, transformers.AutoModelForCausalLM])
+@pytest.mark.parametrize("own_config", [True, False])
+def test_a_checkpoints_code_runs_only_when_it_is_trusted(tmp_path, monkeypatch, model_class, own_config):
+    monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.syspath_prepend(tmp_path / "modules")
+    monkeypatch.setenv("CHECKPOINT_CODE_RAN", "no")
+    plain = saved(tmp_path).from_pretrained(tmp_path)
+    code = OWN_CODE.format(config_class="OwnConfig" if own_config else "transformers.LlamaConfig")
+    (tmp_path / "own.py").write_text(code)
+    settings = {"architectures": ["OwnModel"], "auto_map": {"AutoModelForCausalLM": "own.OwnModel"}}
+    if own_config:
+        settings |= {"model_type": "own", "auto_map": settings["auto_map"] | {"AutoConfig": "own.OwnConfig"}}
+    config = tmp_path / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | settings))
+
+    if model_class and not own_config:
+        assert type(outsize.from_pretrained(tmp_path, model_class=model_class)) is type(plain)
+    else:
+        with pytest.raises(outsize.CheckpointError, match="trust_remote_code=True"):
+            outsize.from_pretrained(tmp_path, model_class=model_class)
+    assert os.environ["CHECKPOINT_CODE_RAN"] == "no"
+
+    model = outsize.from_pretrained(tmp_path, model_class=model_class, trust_remote_code=True, device_map="disk")
+    tokens = torch.tensor([[5, 6]])
+    assert type(model).__name__ == "OwnModel" and offloaded(model)
+    assert_same(generated(model, tokens), generated(plain, tokens))
+
+
+def test_a_language_model_loads_by_itself_from_a_multimodal_checkpoint(tmp_path):
+    plain, inputs = save_small("qwen3_5", tmp_path)
+    automatic, tokens = transformers.AutoModelForCausalLM, inputs["input_ids"].repeat(2, 1)
+    model = outsize.from_pretrained(tmp_path, model_class=automatic, device_map="disk")
+    assert type(model) is not type(plain)
+    assert_same(model(tokens).logits, load_plain(automatic, tmp_path)(tokens).logits)
 
 
 def test_saving_an_offloaded_model_is_refused_and_harms_no_file(tmp_path):

@@ -1,20 +1,28 @@
 """Builds a transformers model whose weights have not been read yet."""
 
+import copy
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 
+from outsize.checkpoint.folder import Checkpoint
 from outsize.checkpoint.stored import StoredTensor
 from outsize.errors import CheckpointError, OutsizeError
+from outsize.integrations import quantized
 from outsize.integrations.hub import HUB_ARGUMENTS, Repository
 
 try:
     import transformers
+    from transformers.dynamic_module_utils import get_class_from_dynamic_module
+    from transformers.models.auto.auto_factory import add_generation_mixin_to_remote_model
 except ImportError as error:
     raise OutsizeError("Loading a model by name needs transformers: install outsize[transformers].") from error
+
+# A config would take these for settings of its own.
+_LOADER_ARGUMENTS = ("attn_implementation", "experts_implementation", "quantization_config", "generation_config")
 
 
 def build(
@@ -26,95 +34,132 @@ def build(
     download: bool,
 ) -> Any:
     """transformers' own loader does the renaming, fusing, casting and tying, on tensors that stay recipes."""
-    kwargs = dict(kwargs)
-    repository = Repository.named(name_or_dir, {name: kwargs.pop(name) for name in HUB_ARGUMENTS if name in kwargs})
-    variant = kwargs.pop("variant", None)
-    config, kwargs = _read_config(repository, kwargs)
-    model_class = _concrete_class(repository, config, model_class, kwargs)
-    _refuse_quantization(config, kwargs)
+    settings = dict(kwargs)
+    repository = Repository.named(name_or_dir, _take(settings, HUB_ARGUMENTS))
+    # Stated outright, or transformers would offer to run the checkpoint's code.
+    trust = {"trust_remote_code": settings.pop("trust_remote_code", False) is True}
+    code = trust | _take(settings, ["code_revision"])
+    for_loader = trust | _take(settings, _LOADER_ARGUMENTS) | {"dtype": dtype}
+    variant, given_config = settings.pop("variant", None), settings.pop("config", None)
+    tolerates_wrong_shapes = settings.pop("ignore_mismatched_sizes", False)
 
+    config, unused = _read_config(repository, given_config, code, settings)
+    quantization = quantized.format_of(config, for_loader.get("quantization_config"))
+    model_class = _remote_class(repository, config, model_class, code) or _library_class(
+        repository, config, model_class
+    )
     default_name = f"model.{variant}.safetensors" if variant else "model.safetensors"
     filename = getattr(config, "transformers_weights", None) or default_name
     checkpoint = repository.open(filename) if download else repository.describe(filename)
-    if download and model_class.can_generate() and kwargs.get("generation_config") is None:
-        kwargs["generation_config"] = _read_generation_config(repository, kwargs.pop("overrides"))
-    kwargs.pop("overrides", None)
+    if download and model_class.can_generate() and for_loader.get("generation_config") is None:
+        for_loader["generation_config"] = _read_generation_config(repository, settings)
 
-    tolerates_wrong_shapes = kwargs.pop("ignore_mismatched_sizes", False)
-    state_dict = {name: StoredTensor.of(view) for name, view in checkpoint.items()}
-    with _without_progress_bar():
-        model, report = model_class.from_pretrained(
-            None,
-            config=config,
-            state_dict=state_dict,
-            dtype=dtype,
-            ignore_mismatched_sizes=True,
-            output_loading_info=True,
-            **kwargs,
-        )
-    if report["mismatched_keys"] and not tolerates_wrong_shapes:
-        name, stored, expected = min(report["mismatched_keys"])
+    model, mismatched = _load(
+        model_class, _part_for(model_class, config), checkpoint, quantization, unused | for_loader
+    )
+    if mismatched and not tolerates_wrong_shapes:
+        name, stored, expected = min(mismatched)
         raise CheckpointError(
-            f"{len(report['mismatched_keys'])} weights in {repository.name!r} do not match its config: {name!r} is "
+            f"{len(mismatched)} weights in {repository.name!r} do not match its config: {name!r} is "
             f"{list(stored)} in the checkpoint and {list(expected)} in the model."
         )
     model.name_or_path = model.config.name_or_path = repository.name
     return model
 
 
-def _read_config(repository: Repository, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """The config, and the arguments that it did not take as settings."""
-    given = kwargs.pop("config", None)
-    for_loader = {
-        name: kwargs.pop(name) for name in ("attn_implementation", "experts_implementation") if name in kwargs
-    }
-    # Stated outright, or transformers would offer to run the checkpoint's code.
-    for_loader["trust_remote_code"] = bool(kwargs.pop("trust_remote_code", False))
-    for_loader["overrides"] = dict(kwargs)
+def _take(arguments: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
+    return {name: arguments.pop(name) for name in names if name in arguments}
+
+
+def _load(
+    model_class: Any, config: Any, checkpoint: Checkpoint, quantization: str | None, arguments: dict[str, Any]
+) -> tuple[Any, Any]:
+    """The model, and the weights whose shape in the checkpoint is not theirs."""
+    if quantization:
+        quantized.require_shapes(quantization, checkpoint)
+    state_dict = {name: StoredTensor.of(view) for name, view in checkpoint.items()}
+    with _without_progress_bar(), quantized.decoding_lazily(quantization) if quantization else nullcontext():
+        model, report = model_class.from_pretrained(
+            None,
+            config=config,
+            state_dict=state_dict,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+            **arguments,
+        )
+        if quantization:
+            quantized.prepare(model)
+    return model, report["mismatched_keys"]
+
+
+def _read_config(
+    repository: Repository, given: Any, code: dict[str, Any], settings: dict[str, Any]
+) -> tuple[Any, dict[str, Any]]:
+    """The config, and the settings that it did not take."""
     if isinstance(given, transformers.PreTrainedConfig):
-        return given, kwargs | for_loader
+        return given, settings
     try:
         config, unused = transformers.AutoConfig.from_pretrained(
-            given or repository.name,
-            return_unused_kwargs=True,
-            trust_remote_code=for_loader["trust_remote_code"],
-            **repository.arguments,
-            **kwargs,
+            given or repository.name, return_unused_kwargs=True, **code, **repository.arguments, **settings
         )
     except (OSError, ValueError) as error:
         raise CheckpointError(f"Cannot read the config of {repository.name!r}: {error}") from error
-    return config, {name: value for name, value in unused.items() if name in kwargs} | for_loader
+    return config, {name: value for name, value in unused.items() if name in settings}
 
 
-def _concrete_class(repository: Repository, config: Any, model_class: Any, kwargs: dict[str, Any]) -> Any:
-    named = [getattr(transformers, name, None) for name in getattr(config, "architectures", None) or ()]
-    named = [kind for kind in named if isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)]
-    if model_class is None and named:
-        return named[0]
-    if isinstance(model_class, type) and issubclass(model_class, transformers.PreTrainedModel):
+def _remote_class(repository: Repository, config: Any, model_class: Any, code: dict[str, Any]) -> Any:
+    """The class from the checkpoint's own code, if it has one and the user trusts it."""
+    references = getattr(config, "auto_map", None) if code["trust_remote_code"] else None
+    if not references:
+        return None
+    if model_class is None and config.architectures:
+        suffix = f".{config.architectures[0]}"
+        reference = next((found for found in references.values() if str(found).endswith(suffix)), None)
+    else:
+        reference = references.get(getattr(model_class, "__name__", "AutoModel"))
+    if reference is None:
+        return None
+    remote: Any = get_class_from_dynamic_module(reference, repository.name, **code, **repository.arguments)
+    remote.register_for_auto_class(next(name for name, found in references.items() if found == reference))
+    return add_generation_mixin_to_remote_model(remote)
+
+
+def _library_class(repository: Repository, config: Any, model_class: Any) -> Any:
+    if _is_model_class(model_class):
         return model_class
-    if model_class is None and getattr(config, "architectures", None):
+    if model_class is None and config.architectures:
+        for name in config.architectures:
+            if _is_model_class(named := getattr(transformers, name, None)):
+                return named
+        way_out = ", or trust_remote_code=True to run the checkpoint's code" if hasattr(config, "auto_map") else ""
         raise CheckpointError(
             f"{repository.name!r} is a {config.architectures[0]!r}, which transformers {transformers.__version__} "
-            "does not have. Pass model_class."
+            f"does not have. Pass model_class{way_out}."
         )
-    automatic = model_class or transformers.AutoModel
+    automatic: Any = model_class or transformers.AutoModel
     if not hasattr(automatic, "from_config"):
         raise OutsizeError(f"model_class must be a transformers model class, not {model_class!r}.")
     with torch.device("meta"):
-        return type(automatic.from_config(config, trust_remote_code=kwargs["trust_remote_code"]))
+        return type(automatic.from_config(copy.deepcopy(config), trust_remote_code=False))
 
 
-def _refuse_quantization(config: Any, kwargs: dict[str, Any]) -> None:
-    settings = kwargs.get("quantization_config") or getattr(config, "quantization_config", None)
-    if settings:
-        method = settings.get("quant_method") if isinstance(settings, dict) else settings.quant_method
-        raise CheckpointError(f"Outsize cannot stream a model quantized with {method!r}. Load an unquantized one.")
+def _is_model_class(candidate: Any) -> bool:
+    return isinstance(candidate, type) and issubclass(candidate, transformers.PreTrainedModel)
 
 
-def _read_generation_config(repository: Repository, overrides: dict[str, Any]) -> Any:
+def _part_for(model_class: Any, config: Any) -> Any:
+    """A language model can be loaded by itself from a multimodal checkpoint."""
+    if "text_config" not in config.sub_configs or model_class.config_class is not config.sub_configs["text_config"]:
+        return config
+    text = config.get_text_config()
+    if quantization := getattr(config, "quantization_config", None):
+        text.quantization_config = quantization
+    return text
+
+
+def _read_generation_config(repository: Repository, settings: dict[str, Any]) -> Any:
     read = transformers.GenerationConfig.from_pretrained
-    arguments = {**repository.arguments, **overrides}
+    arguments = {**repository.arguments, **settings}
     try:
         return read(repository.name, **arguments)
     except OSError:  # older models keep these settings in their main config

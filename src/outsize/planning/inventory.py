@@ -12,6 +12,8 @@ from outsize.planning.options import ClassSet
 
 # BatchNorm and its like write to their buffers without saying so, and such buffers are small.
 _SMALLEST_STREAMED_BUFFER = 1024 * 1024
+# A module with this attribute is preloaded without being asked.
+NEEDS_POINTERS = "_outsize_needs_pointers"
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 
@@ -62,7 +64,8 @@ def take_inventory(
     for prefix, module in model.named_modules(remove_duplicate=False):
         block_of[prefix] = prefix if prefix in blocks else block_of.get(owner_of(prefix))
         above = preloader_of.get(owner_of(prefix))
-        preloader_of[prefix] = prefix if above is None and module in preload else above
+        preloads = module in preload or NEEDS_POINTERS in vars(module)
+        preloader_of[prefix] = prefix if above is None and preloads else above
         for name, tensor in own_tensors(module):
             uses.setdefault(id(tensor), []).append((child_name(prefix, name), module, tensor))
 

@@ -1,0 +1,121 @@
+"""Checkpoints that are already quantized. Their own libraries decode them, on tensors that stay recipes."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from math import prod
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from outsize.checkpoint.folder import Checkpoint
+from outsize.checkpoint.layout import Layout
+from outsize.checkpoint.source import Source, View
+from outsize.checkpoint.storageless import Call, Kind, aten, kind_of
+from outsize.checkpoint.stored import StoredTensor
+from outsize.errors import CheckpointError
+from outsize.planning.inventory import NEEDS_POINTERS
+
+_PACKED = "pack-quantized"
+_COMPRESSED_FORMATS = ("float-quantized", "int-quantized", "naive-quantized", _PACKED)
+
+
+def format_of(config: Any, requested: Any) -> str | None:
+    """The name of the checkpoint's quantized format, if it has one. Raises for one that cannot stream."""
+    stored = getattr(config, "quantization_config", None) or getattr(
+        config.get_text_config(decoder=True), "quantization_config", None
+    )
+    if not stored:
+        if requested:
+            raise CheckpointError(
+                "Outsize cannot quantize while it loads. Leave quantization_config out, or load a quantized checkpoint."
+            )
+        return None
+    settings = stored if isinstance(stored, dict) else stored.to_dict()
+    method = _text(settings.get("quant_method"))
+    if method == "fp8":
+        return method
+    if method != "compressed-tensors":
+        raise _refusal(method)
+    groups = [group for group in (settings.get("config_groups") or {}).values() if isinstance(group, dict)]
+    formats = {_text(group.get("format") or settings.get("format")) for group in groups}
+    if others := formats.difference(_COMPRESSED_FORMATS):
+        raise _refusal(f"{method} ({min(others)})")
+    if (status := _text(settings.get("quantization_status"))) != "compressed":  # it would requantize in every call
+        raise _refusal(f"{method} ({status})")
+    return f"{method} ({', '.join(sorted(formats))})"
+
+
+def require_shapes(name: str, checkpoint: Checkpoint) -> None:
+    if _PACKED in name and not all(view.source.is_on_disk for view in checkpoint.values()):
+        raise CheckpointError(f"{name!r} keeps the shapes of its weights among them. Download the model to plan it.")
+
+
+@contextmanager
+def decoding_lazily(name: str) -> Iterator[None]:
+    """Stops at the first weight that is decoded in memory, since all the others would follow it there."""
+    try:
+        with _Decoding():
+            yield
+    except _DecodedInMemory as stop:
+        raise _refusal(name, f" Decoding this one runs {stop} on whole weights.") from None
+
+
+def prepare(model: Any) -> None:
+    """Does now, before the plan is made, what would otherwise surprise it in the first call."""
+    if hasattr(model, "ct_decompress_hook"):
+        _decompress(model)
+    for module in model.modules():
+        # Weights that are still FP8 go to a GPU's own kernels.
+        is_fp8 = any(weight.is_floating_point() and weight.itemsize == 1 for weight in module.parameters(recurse=False))
+        if is_fp8 and not isinstance(module, nn.Embedding) and not hasattr(module, "quantization_scheme"):
+            setattr(module, NEEDS_POINTERS, True)
+
+
+def _decompress(model: Any) -> None:
+    """Module by module: the library's function for a whole model also puts its own offloading in place."""
+    from compressed_tensors.compressors import decompress_module  # type: ignore[import-untyped]
+
+    for module in model.modules():
+        if _text(getattr(module, "quantization_status", None)) == "compressed":
+            decompress_module(module)
+    model.hf_quantizer.compressor.remove_decompression_hook(model)
+
+
+class _DecodedInMemory(BaseException):
+    """transformers would note an `Exception`, and go on to the next weight."""
+
+
+class _Decoding(TorchDispatchMode):
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        call = Call(op, args, kwargs or {})
+        if op is aten.empty.memory_format and len(args[0]) == 3 and call.kwargs.get("device") == torch.device("cpu"):
+            return _blank(tuple(args[0]), call.kwargs.get("dtype"))  # experts are copied into it one by one
+        decodes = kind_of(op) is not Kind.LIKE and any(map(_is_encoded, call.tensors()))
+        result = op(*args, **call.kwargs)
+        if decodes and isinstance(result, torch.Tensor) and not (isinstance(result, StoredTensor) and result.recipe):
+            raise _DecodedInMemory(op)
+        return result
+
+
+def _blank(shape: tuple[int, ...], dtype: torch.dtype | None) -> StoredTensor:
+    zeros = torch.zeros(1, dtype=dtype, device="cpu").expand(prod(shape))
+    return StoredTensor.of(View(Source.in_memory(zeros), Layout.contiguous(shape)))
+
+
+def _is_encoded(tensor: torch.Tensor) -> bool:
+    if not isinstance(tensor, StoredTensor) or tensor.ndim < 2 or not (recipe := tensor.recipe):
+        return False
+    return any(leaf.dtypes[0].itemsize == 1 or leaf.dtypes[0] == torch.int32 for leaf in recipe.source.leaves())
+
+
+def _text(setting: Any) -> str:
+    return str(getattr(setting, "value", setting))
+
+
+def _refusal(name: str, reason: str = "") -> CheckpointError:
+    return CheckpointError(
+        f"Outsize cannot stream a model quantized as {name!r}.{reason} Load an unquantized checkpoint, or one in "
+        "block-scaled FP8 or compressed-tensors (FP8, INT8 or packed INT4)."
+    )

@@ -1,0 +1,171 @@
+"""Checkpoints that are already quantized stream as they lie, and give what transformers gives."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+import transformers
+from models import assert_same, is_plain, offloaded
+from safetensors.torch import load_file, save_file
+from test_transformers import generated, saved
+
+import outsize
+
+BLOCK = 32
+FP8 = {"num_bits": 8, "type": "float"}
+INT8 = {"num_bits": 8, "type": "int"}
+INT4 = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": BLOCK}
+PER_TOKEN = {"strategy": "token", "dynamic": True}
+# The format, and how weights and inputs are quantized.
+COMPRESSED = {
+    "fp8-channel": ("float-quantized", FP8 | {"strategy": "channel"}, FP8 | PER_TOKEN),
+    "fp8-block": ("float-quantized", FP8 | {"strategy": "block", "block_structure": [BLOCK, BLOCK]}, None),
+    "int8": ("int-quantized", INT8 | {"strategy": "channel"}, INT8 | PER_TOKEN),
+    "int4": ("pack-quantized", INT4, None),
+    "int3": ("pack-quantized", INT4 | {"num_bits": 3}, None),
+}
+
+
+def encoded(scheme, rows, columns):
+    """Random codes and scales: any are valid, so no quantizer is needed."""
+    blocks = rows // BLOCK, columns // BLOCK
+    fp8 = torch.randn(rows, columns).to(torch.float8_e4m3fn)
+
+    def scales(*shape, size=0.02):
+        return (size * (0.5 + torch.rand(shape))).bfloat16()
+
+    match scheme:
+        case "fp8":
+            return {"weight": fp8, "weight_scale_inv": scales(*blocks).float()}
+        case "fp8-channel" | "fp8-block":
+            return {"weight": fp8, "weight_scale": scales(*(blocks if scheme == "fp8-block" else (rows, 1)))}
+        case "int8":
+            return {"weight": torch.randint(-127, 128, fp8.shape).char(), "weight_scale": scales(rows, 1, size=3e-4)}
+    words = columns * COMPRESSED[scheme][1]["num_bits"] // 32
+    return {
+        "weight_packed": torch.randint(-(2**31), 2**31, (rows, words), dtype=torch.int32),
+        "weight_scale": scales(rows, blocks[1], size=0.005),
+        "weight_shape": torch.tensor(fp8.shape),
+    }
+
+
+def settings_of(scheme):
+    if scheme == "fp8":
+        pytest.importorskip("accelerate", reason="transformers asks for it")
+        return {"quant_method": "fp8", "weight_block_size": [BLOCK, BLOCK]}
+    pytest.importorskip("compressed_tensors")
+    kind, weights, inputs = COMPRESSED[scheme]
+    return {
+        "quant_method": "compressed-tensors",
+        "format": kind,
+        "quantization_status": "compressed",
+        "ignore": ["lm_head"],
+        "config_groups": {"all": {"targets": ["Linear"], "weights": weights, "input_activations": inputs}},
+    }
+
+
+def quantize(folder, scheme, **settings):
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": settings_of(scheme) | settings}))
+    state = load_file(folder / "model.safetensors")
+    for name in [name for name in state if "_proj." in name or ".experts." in name]:
+        parts = encoded(scheme, *state.pop(name).shape)
+        state |= {name.removesuffix("weight") + part: tensor for part, tensor in parts.items()}
+    save_file(state, folder / "model.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("scheme", "name"),
+    [
+        *((scheme, "LlamaForCausalLM") for scheme in ("fp8", "fp8-channel", "fp8-block", "int8", "int4")),
+        *((scheme, "MixtralForCausalLM") for scheme in ("fp8", "fp8-channel", "int4")),  # transformers loads no others
+    ],
+)
+def test_a_quantized_checkpoint_streams_in_place_and_gives_the_plain_logits(tmp_path, scheme, name):
+    model_class = saved(tmp_path, name)
+    quantize(tmp_path, scheme)
+    plain, tokens = model_class.from_pretrained(tmp_path), torch.randint(3, 500, (2, 5))
+    expected = generated(plain, tokens)
+    for placement in ({"device_map": "disk"}, {"max_memory": 2_000_000, "reserve": 100_000}):
+        model = outsize.from_pretrained(tmp_path, offload_dir=tmp_path / "offload", **placement)
+        assert_same(generated(model, tokens), expected)
+        assert offloaded(model) and not any(path.is_file() for path in (tmp_path / "offload").rglob("*"))
+    model = outsize.from_pretrained(tmp_path, device_map="cpu")
+    assert is_plain(model, torch.device("cpu"))
+    assert_same(generated(model, tokens), expected)
+
+
+def test_fp8_can_be_dequantized_on_its_way_to_any_device(tmp_path, target, placement):
+    model_class = saved(tmp_path)
+    quantize(tmp_path, "fp8")
+    options = {"quantization_config": transformers.FineGrainedFP8Config(dequantize=True)}
+    plain, tokens = model_class.from_pretrained(tmp_path, **options).to(target.device), target.tokens(2, 5)
+    model = outsize.from_pretrained(tmp_path, **placement, **options)
+    assert offloaded(model)
+    assert_same(generated(model, tokens), generated(plain, tokens))
+
+
+@pytest.mark.parametrize("scheme", ["fp8", "int4"])
+def test_a_quantized_model_runs_inside_a_budget_that_it_would_fill_four_times(tmp_path, scheme):
+    config = transformers.LlamaConfig(
+        vocab_size=600, hidden_size=1024, intermediate_size=4096, num_hidden_layers=6, num_attention_heads=8
+    )
+    with torch.device("meta"):
+        model = transformers.LlamaForCausalLM(config)
+    model.bfloat16().to_empty(device="cpu").save_pretrained(tmp_path / "large")
+    saved(tmp_path / "small")
+    for folder in tmp_path.iterdir():
+        quantize(folder, scheme)
+    script = """
+import sys, pathlib, torch, outsize
+def memory(field):
+    return 1024 * int(pathlib.Path("/proc/self/status").read_text().split(field + ":")[1].split()[0])
+def run(name):
+    with torch.no_grad():
+        outsize.from_pretrained(sys.argv[1] + name, max_memory="50MB", reserve="10MB")(torch.tensor([[5, 6]]))
+run("/small")  # imports all that is needed
+before = memory("VmRSS")
+run("/large")
+print(memory("VmHWM") - before)
+"""
+    result = subprocess.run([sys.executable, "-c", script, tmp_path], stdout=subprocess.PIPE, check=True)
+    assert int(result.stdout) <= 50_000_000
+
+
+def test_weights_stay_fp8_and_real_for_a_kernel_that_takes_their_pointers(tmp_path, monkeypatch):
+    def kernel(x, weight, scales, *args):
+        assert weight.dtype == torch.float8_e4m3fn and weight.data_ptr() and scales.data_ptr()
+        return x @ (weight.float() * scales.mean()).to(x.dtype).T
+
+    # transformers keeps them so only on a GPU.
+    quantizer = "transformers.quantizers.quantizer_finegrained_fp8.FineGrainedFP8HfQuantizer"
+    monkeypatch.setattr(f"{quantizer}.validate_environment", lambda *args, **kwargs: None)
+    monkeypatch.setattr("transformers.integrations.finegrained_fp8.fp8_linear", lambda *args, **_: kernel(*args))
+    model_class = saved(tmp_path)
+    quantize(tmp_path, "fp8")
+    model, tokens = outsize.from_pretrained(tmp_path, device_map="disk"), torch.tensor([[5, 6]])
+    assert_same(generated(model, tokens), generated(model_class.from_pretrained(tmp_path), tokens))
+
+
+@pytest.mark.parametrize(
+    ("scheme", "settings", "message"),
+    [
+        ("fp8", {"quant_method": "awq"}, "'awq'"),
+        ("int4", {"format": "nvfp4-pack-quantized"}, "nvfp4-pack-quantized"),
+        ("int8", {"quantization_status": "frozen"}, "frozen"),
+        ("int3", {}, "pack-quantized.* on whole weights"),
+    ],
+)
+def test_a_format_that_cannot_stream_is_refused_by_name(tmp_path, scheme, settings, message):
+    saved(tmp_path)
+    quantize(tmp_path, scheme, **settings)
+    with pytest.raises(outsize.CheckpointError, match=message):
+        outsize.from_pretrained(tmp_path)
+
+
+def test_quantizing_while_loading_is_refused(tmp_path):
+    saved(tmp_path)
+    with pytest.raises(outsize.CheckpointError, match="quantization_config"):
+        outsize.from_pretrained(tmp_path, quantization_config=transformers.FineGrainedFP8Config())
