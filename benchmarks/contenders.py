@@ -1,6 +1,7 @@
 """How each contender loads a model. Constructing one does its imports, so that `load` can be timed without them."""
 
 import importlib
+import os
 from abc import ABC, abstractmethod
 from pathlib import Path
 
@@ -74,9 +75,31 @@ class Outsize(Contender):
         return {"read_bytes": stats.bytes_read, "copy_bytes": stats.bytes_copied, "stall_seconds": stats.stall_seconds}
 
 
+class Compiling(Contender):
+    """Has `generate` compile its decoding step as one graph, starting from an empty compile cache."""
+
+    def load(self) -> PreTrainedModel:
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(self.offload_folder / "compiled")
+        model = super().load()
+        model.generation_config.cache_implementation = "static"
+        model.generation_config.compile_config = transformers.CompileConfig(fullgraph=True)
+        model.generation_config.compile_config._compile_all_devices = True
+        return model
+
+
+class LoadedCompiled(Compiling, Loaded):
+    pass
+
+
+class OutsizeCompiled(Compiling, Outsize):
+    pass
+
+
 CONTENDERS: dict[str, type[Contender]] = {
     "loaded": Loaded,
     "accelerate": Accelerate,
     "groups": Groups,
     "outsize": Outsize,
+    "loaded_compiled": LoadedCompiled,
+    "outsize_compiled": OutsizeCompiled,
 }

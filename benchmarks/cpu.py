@@ -81,6 +81,23 @@ SETUPS = {
     "t5-cold": Setup(T5, 120 * MB, "cold", "float32"),
     "t5-warm": Setup(T5, 120 * MB, "warm", "float32"),
 }
+COMPILED: dict[str, Cache] = {"compiled-warm": "warm", "compiled-cold": "cold"}
+CONTENDERS = ["loaded", "accelerate", "outsize", "llamacpp", "loaded_compiled", "outsize_compiled"]
+
+
+def compiled_case(cache: Cache) -> Case:
+    case = Setup(SMOLLM, GB, cache).case(f"compiled-{cache}", snapshot(SMOLLM))
+    loaded, eager, _ = case.jobs
+    jobs = [loaded, eager, replace(eager, contender="outsize_compiled")]
+    step = "outsize_compiled.decode_seconds"
+    ratios = [Ratio("per token, time over eager", step, "outsize.decode_seconds", at_most=1)]
+    if cache == "warm":
+        jobs.append(replace(loaded, contender="loaded_compiled"))
+        ratios += [
+            Ratio("per token, time over fully loaded", step, "loaded_compiled.decode_seconds", at_most=1.25),
+            Ratio("compile time", "outsize_compiled.compile_seconds", "loaded_compiled.compile_seconds", at_most=1.5),
+        ]
+    return replace(case, title=f"{case.title}, compiled", jobs=tuple(jobs), ratios=tuple(ratios))
 
 
 def snapshot(model: str) -> Path:
@@ -128,15 +145,16 @@ def add_llamacpp(llama: Llama, rounds: list[Result], options: Options) -> None:
 
 
 def main() -> int:
-    parser = parser_for(__doc__, [*SETUPS, "large"], ["loaded", "accelerate", "outsize", "llamacpp"], timeout=900)
+    parser = parser_for(__doc__, [*SETUPS, *COMPILED, "large"], CONTENDERS, timeout=900)
     parser.add_argument("--llama-bench", default="llama-bench", help="llama.cpp's benchmark program")
     options = parse(parser)
     runner, report = Runner(options), Report(options.json)
-    for name in options.cases or SETUPS:
+    for name in options.cases or [*SETUPS, *COMPILED]:
         if name == "large":
             report.add(*run_large(runner, options))
         else:
-            case = SETUPS[name].case(name, snapshot(SETUPS[name].model))
+            setup = SETUPS.get(name)
+            case = setup.case(name, snapshot(setup.model)) if setup else compiled_case(COMPILED[name])
             report.add(case, runner.run(case))
     return report.finish()
 

@@ -16,6 +16,8 @@ OWNERS = {
     "groups": "group offloading",
     "llamacpp": "llama.cpp",
     "outsize": "Outsize",
+    "loaded_compiled": "fully loaded, compiled",
+    "outsize_compiled": "Outsize, compiled",
 }
 PEAKS = ("_host_bytes", "_gpu_bytes")
 STARTED = time.monotonic()

@@ -12,7 +12,7 @@ import transformers
 
 from . import pagecache
 from .cases import Device, Figures, Job, Result
-from .contenders import CONTENDERS
+from .contenders import CONTENDERS, Compiling
 from .steps import StepTimer
 
 
@@ -41,6 +41,8 @@ def run(job: Job, offload_folder: Path) -> Iterator[Result]:
         figures = {f"{name}_{what}": value for what, value in (timer.steady_step() | _peaks(job, baseline)).items()}
         if workload is job.workloads[0]:
             figures[f"{job.contender}.first_token_seconds"] = load_seconds + timer.steps[0]["seconds"]
+        if isinstance(contender, Compiling):  # The prompt is not compiled; the step after it is.
+            figures[f"{job.contender}.compile_seconds"] = timer.steps[1]["seconds"]
         yield Result(figures, {name: timer.tokens})
 
 

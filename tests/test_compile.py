@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 from models import WIDTH, Block, Net, assert_close, offloaded, save, twins
+from test_running import Attention, Convolutional, LooseParameters, normalized
 from test_transformers import saved
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -53,6 +54,14 @@ def test_a_compiled_call_streams_what_an_eager_one_does(tmp_path, target):
                 net(tokens)
             per_call.append(outsize.stats(model).bytes_read - before)
     assert per_call[1] == pytest.approx(per_call[0], rel=0.05)
+
+
+@pytest.mark.parametrize("build", [Attention, Convolutional, LooseParameters, normalized])
+def test_any_use_of_a_weight_compiles(tmp_path, target, build):
+    plain, model = twins(build, tmp_path, target, device_map="disk")
+    x = target.randn(2, 6, WIDTH)
+    with torch.no_grad():
+        assert_close(torch.compile(model, fullgraph=True)(x), plain(x), 1e-3)
 
 
 def test_repeated_blocks_share_at_most_two_graphs(tmp_path, target, placement):
@@ -112,24 +121,22 @@ class Positioned(Net):
     def __init__(self):
         super().__init__(depth=2)
         self.positions = nn.Parameter(torch.randn(64, WIDTH))
-        self.convolution = nn.Conv1d(WIDTH, WIDTH, 3, padding=1)
 
     def forward(self, tokens):
         x = self.embed(tokens) + self.positions[: tokens.shape[1]]
-        return self.head(self.blocks[1](self.convolution(self.blocks[0](x).mT).mT))
+        return self.head(self.blocks[1](self.blocks[0](x)))
 
 
+@torch._dynamo.config.patch(error_on_recompile=True)
 def test_dynamic_shapes_and_backward_work(tmp_path, target):
     plain, model = twins(Positioned, tmp_path, target, device_map="disk")
-    graphs = counter("inductor")
-    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend=graphs)
+    compiled = torch.compile(model, fullgraph=True, dynamic=True)
     for shape in ((2, 5), (3, 9), (4, 17)):
         tokens = target.tokens(*shape)
         losses = [net(tokens).tanh().mean() for net in (compiled, plain)]
         torch.autograd.backward(losses)
         assert_close(*losses, 1e-3)
     assert_close([p.grad for p in model.parameters()], [p.grad for p in plain.parameters()], 1e-3)
-    assert graphs.frame_count == 1
 
 
 @pytest.mark.parametrize("mode", [None, "reduce-overhead"])

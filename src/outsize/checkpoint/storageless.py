@@ -16,6 +16,7 @@ from outsize.uncompiled import uncompiled
 aten = torch.ops.aten
 _TRANSPOSE = aten.t.default
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_RUNNING_STATISTICS = ("running_mean", "running_var")  # normalisation writes to these, and its schemas do not say so
 _OWN_ATTRIBUTES = ("_backing", "_layout", "_is_param", "_plain_class")
 
 
@@ -40,11 +41,19 @@ class Call(NamedTuple):
     def written(self) -> list[torch.Tensor]:
         given = {argument.name: value for argument, value in zip(self.op._schema.arguments, self.args, strict=False)}
         given |= self.kwargs
-        return _tensors_in([given.get(argument.name) for argument in self.op._schema.arguments if argument.is_write])
+        names = [argument.name for argument in self.op._schema.arguments if argument.is_write]
+        if given.get("training") or given.get("use_input_stats"):
+            names += _RUNNING_STATISTICS
+        return _tensors_in([given.get(name) for name in names])
 
     def run(self, replace: Callable[[Any], Any]) -> Any:
         op, args, kwargs = self.replacing(replace)
-        return op(*args, **kwargs)
+        if not _is_composite(op):
+            return op(*args, **kwargs)
+        # It is made of other operators, which need what torch turns off during a dispatch: conjugate views, and views
+        # that inherit requires_grad.
+        with torch.overrides.enable_reentrant_dispatch():
+            return op(*args, **kwargs)
 
     def replacing(self, replace: Callable[[Any], Any]) -> "Call":
         """The call with `replace(tensor)` in place of each tensor that has no storage."""
@@ -72,14 +81,20 @@ def _replaced(value: Any, replace: Callable[[Any], Any]) -> Any:
 
 
 @cache
+def _is_composite(op: OpOverload) -> bool:
+    """Such an operator reaches a dispatch whole only under inference mode."""
+    return op.has_kernel_for_dispatch_key(_COMPOSITE) and not op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CPU)
+
+
+@cache
 def kind_of(op: OpOverload) -> Kind:
     name = op._opname
-    if op._schema.is_mutable:
+    if op._schema.is_mutable or ("backward" not in name and _RUNNING_STATISTICS[0] in str(op._schema)):
         return Kind.WRITE
     if op.namespace != "aten" or name in ("_conj", "_neg_view"):  # these views are more than a layout
         return Kind.READ
     if op.is_view or name in ("_unsafe_view", "type_as"):
-        return Kind.MAYBE_VIEW if op.has_kernel_for_dispatch_key(_COMPOSITE) else Kind.VIEW
+        return Kind.MAYBE_VIEW if _is_composite(op) else Kind.VIEW
     return Kind.LIKE if name.startswith("new_") or name.endswith("_like") else Kind.READ
 
 

@@ -84,7 +84,7 @@ class Planner:
             self._require(device, total, 0)
             return set(), Staging()
         self._require(device, fixed, least)
-        staging = self._staging(stream, device, room - fixed, _DEPTH_SHARE)
+        staging = self._staging(replace(stream, nbytes=total - room), device, room - fixed, _DEPTH_SHARE)
         room -= fixed + footprint(staging.ring, device) - staging.ring + staging.total
         return movable.keys() - _choose(movable, room, device, stream.slot), staging
 

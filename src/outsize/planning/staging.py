@@ -9,8 +9,8 @@ from outsize.planning.inventory import Role, Weight
 
 # Room in a slot to round a read out to whole disk blocks.
 SLOT_PADDING = 3 * 4096
-# Slots in a ring. A disk's ring is deeper, because the host refills it and may be late.
-_LINK_DEPTH, _DISK_DEPTH = 4, 8
+# Slots in a ring. The host refills a disk's ring and may be late, so that one is deeper where the memory costs little.
+_DEPTH, _DISK_DEPTH = 4, 8
 _FEWEST_REPEATS = 4
 # A disk or a link runs at full speed only with this much asked of it at once.
 _BUSY_RING = 32 * MiB
@@ -36,7 +36,7 @@ class Stream:
 
     slot: int  # the largest weight that should pass whole
     indivisible: int  # the largest piece that has to
-    nbytes: int
+    nbytes: int  # in one pass
     preload: int
 
     @staticmethod
@@ -67,7 +67,8 @@ class Stream:
         scratch = min(max(min(room // 16, self.nbytes // 8), least.scratch), _LARGEST_SCRATCH) if reads else 0
         scratch = min(scratch, least.scratch + room - least.total)
         room -= least.preload + scratch
-        wanted = max((_DISK_DEPTH if reads else _LINK_DEPTH) * slot, min(_BUSY_RING, self.nbytes // 4)) + maps * slot
+        deeper = min(_DISK_DEPTH * slot, self.nbytes // 8) if reads else 0
+        wanted = max(_DEPTH * slot, deeper, min(_BUSY_RING, self.nbytes // 4)) + maps * slot
         size = min(wanted, max(int(room * share), (2 + maps) * slot), room)
         # Whole weights give the plain model's bits, so a ring that holds one comes before the window.
         ring_first = slot if size >= slot else least.ring

@@ -56,7 +56,9 @@ def is_inside_graph() -> bool:
 
 def trace(call: Call, weights: Sequence[Storageless], written: Sequence[Storageless]) -> Any:
     if written:
-        raise OutsizeError("An offloaded weight cannot be edited inside compiled code. Keep it resident with device_map.")
+        raise OutsizeError(
+            "An offloaded weight cannot be edited inside compiled code. Keep it resident with device_map."
+        )
     if call.op in products.COMPOSITES:
         return call.decompose()
     activations = [tensor for tensor in call.tensors() if not isinstance(tensor, Storageless)]

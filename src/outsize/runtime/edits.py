@@ -15,7 +15,9 @@ def write(call: Call, written: Sequence[Storageless]) -> Any:
     backings = list({id(tensor._backing): tensor._backing for tensor in written}.values())
     if len(backings) > 1 and call.op._opname.startswith("_foreach_"):  # an optimizer step, on the whole model
         for index in range(len(call.args[0])):
-            call.op(*(value[index : index + 1] if isinstance(value, list) else value for value in call.args), **call.kwargs)
+            call.op(
+                *(value[index : index + 1] if isinstance(value, list) else value for value in call.args), **call.kwargs
+            )
         return None
     for backing in backings:
         _require_editable(backing, call)

@@ -19,7 +19,6 @@ from outsize.runtime.streamer import Streamer
 from outsize.transfer.loader import pinned_copy
 
 T = TypeVar("T")
-_VIEW_TRACKING = torch._C.DispatchKey.ADInplaceOrView  # off inside a dispatch; views inherit requires_grad through it
 
 
 class Backing:
@@ -171,7 +170,7 @@ class LazyWeight(Storageless):
 def _run_as_parameter(run: Callable[[torch.Tensor], T], real: torch.Tensor) -> T:
     """Under inference mode `matmul` arrives whole, and picks its kernel by whether the weight requires grad."""
     flagged = real.detach().requires_grad_()
-    with torch.inference_mode(), torch._C._SetExcludeDispatchKeyGuard(_VIEW_TRACKING, False):
+    with torch.inference_mode():
         return run(flagged)
 
 

@@ -129,7 +129,9 @@ class Mover:
 
     def _offload(self, tenant: Tenant, tensor: torch.Tensor, view: View, tier: Tier) -> None:
         weight = Offloaded(tenant.weight.names[0], view.source, tenant.device)
-        rebind(tensor, Backing(weight, self._streamer, self._spill, self._make_room).view(view.layout, view.source.dtype))
+        rebind(
+            tensor, Backing(weight, self._streamer, self._spill, self._make_room).view(view.layout, view.source.dtype)
+        )
         tenant.tier = tier
 
 
