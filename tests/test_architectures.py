@@ -13,7 +13,7 @@ import outsize
 
 WHOLE = os.environ.get("OUTSIZE_SWEEP") == "all"
 SAMPLE = [
-    *("bert", "bloom", "deberta-v2", "gemma2", "gpt_neox", "xlnet"),
+    *("bert", "bloom", "deberta-v2", "embedding_gemma2_text", "gemma2", "xlnet"),
     *("deepseek_v3", "gpt_oss", "qwen3_moe", "switch_transformers"),
     *("jamba", "mamba", "qwen3_next", "rwkv"),
     *("bart", "longt5"),

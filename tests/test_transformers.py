@@ -142,6 +142,16 @@ def test_a_config_that_cannot_be_followed_is_refused(tmp_path, setting, message)
         outsize.from_pretrained(tmp_path)
 
 
+def test_a_long_input_to_an_encoder_moves_no_weights_out_for_logits(tmp_path):
+    sizes = ARCHITECTURES["T5ForConditionalGeneration"] | {"vocab_size": 40_000, "d_model": 32, "num_heads": 1}
+    transformers.T5ForConditionalGeneration(transformers.T5Config(**sizes)).save_pretrained(tmp_path)
+    model = outsize.from_pretrained(tmp_path, device_map={"": "cpu", "encoder.block": "disk"}, max_memory="60MB")
+    before = offloaded(model)
+    with torch.no_grad():
+        model(torch.randint(3, 500, (1, 500)), decoder_input_ids=torch.tensor([[0]]))
+    assert offloaded(model) == before
+
+
 OWN_CODE = """
 import os, transformers
 os.environ["CHECKPOINT_CODE_RAN"] = "yes"

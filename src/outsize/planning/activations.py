@@ -20,14 +20,15 @@ class Activations:
     attention: int = 0  # per pair of tokens
     width: int = 1
     feature_sizes: frozenset[int] = frozenset()
+    has_encoder: bool = False
 
     @staticmethod
     def of(model: torch.nn.Module, weights: Sequence[Weight]) -> "Activations":
         matrices = [weight for weight in weights if len(weight.shape) >= 2 and weight.role is not Role.FIXED]
         if not matrices:
             return Activations()
-        config = getattr(model, "config", None)
-        config = config.get_text_config(decoder=True) if hasattr(config, "get_text_config") else None  # type: ignore[union-attr]
+        whole: Any = getattr(model, "config", None)
+        config = whole.get_text_config(decoder=True) if hasattr(whole, "get_text_config") else None
         vocabulary = _setting(config, "vocab_size")
         sides = [weight.shape[-2:] if len(weight.shape) == 3 else weight.shape[:2] for weight in matrices]
         sizes = Counter(size for pair in sides for size in pair)
@@ -48,6 +49,7 @@ class Activations:
             attention=3 * 4 * heads if getattr(config, "_attn_implementation", None) == "eager" else 0,
             width=width,
             feature_sizes=frozenset(sizes),
+            has_encoder=bool(getattr(whole, "is_encoder_decoder", False)),
         )
 
     def for_prompt(self, tokens: int) -> int:
@@ -62,11 +64,17 @@ class Activations:
         tensors = [value for value in inputs if isinstance(value, torch.Tensor) and value.ndim and value.numel()]
         tokens, batch = max(((self._tokens(tensor), len(tensor)) for tensor in tensors), default=(0, 1))
         kept = kwargs.get("logits_to_keep")
-        logit_rows = batch * kept if isinstance(kept, int) and kept else tokens
+        logit_rows = batch * kept if isinstance(kept, int) and kept else self._predictions(kwargs, tokens)
         if kwargs.get("labels") is not None:  # the loss takes them to float32, and their log-softmax
             logit_rows *= 5
         cache = 0 if kwargs.get("use_cache") is False else int(self.cache * cache_share)
         return tokens, tokens * (self.working + cache + tokens // batch * self.attention) + logit_rows * self.logits
+
+    def _predictions(self, kwargs: dict[str, Any], tokens: int) -> int:
+        """Sounds, images and an encoder's text get no logits of their own."""
+        names = ("decoder_input_ids", "decoder_inputs_embeds", "labels") if self.has_encoder else ("input_ids",)
+        text = (self._tokens(kwargs[name]) for name in names if isinstance(kwargs.get(name), torch.Tensor))
+        return next(text, 0 if self.has_encoder else tokens)
 
     def _tokens(self, tensor: torch.Tensor) -> int:
         if not tensor.is_floating_point():
@@ -76,5 +84,7 @@ class Activations:
 
 
 def _setting(config: Any, name: str) -> int:
-    value = getattr(config, name, None)
-    return value if isinstance(value, int) else 0
+    """The largest value, where layers differ. Such a config raises when it is asked for one value."""
+    varies = name in (getattr(config, "per_layer_attributes", None) or ())
+    values = (getattr(layer, name, None) for layer in (config.per_layer_config if varies else [config]))
+    return max((value for value in values if isinstance(value, int)), default=0)
