@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 TORCH := torch==2.13.0
 
-.PHONY: test test-gpu lint demo bench bench-large bench-gpu
+.PHONY: test sweep test-gpu lint demo bench bench-large bench-gpu
 
 test: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest $(ARGS)
@@ -11,6 +11,9 @@ test: $(VENV)/.installed-dev
 
 test-gpu: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -m gpu --device cuda $(ARGS)
+
+sweep: $(VENV)/.installed-dev
+	OUTSIZE_SWEEP=all $(BIN)/python -m pytest tests/test_operators.py tests/test_architectures.py $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -87,7 +87,18 @@ def twins(build, folder, target, **placement):
     with outsize.init_empty_weights():
         empty = build().eval()
     path = save(plain, folder)
-    return plain.to(target.device), outsize.load(empty, path, **placement)
+    return moved(plain, target.device), outsize.load(empty, path, **placement)
+
+
+def moved(model, device):
+    """`Module.to` unties weights on a device that torch does not know."""
+    first_names = {}
+    ties = {name: first_names.setdefault(p, name) for name, p in model.named_parameters(remove_duplicate=False)}
+    model.to(device)
+    for name, first in ties.items():
+        owner, _, attribute = name.rpartition(".")
+        model.get_submodule(owner)._parameters[attribute] = model.get_parameter(first)
+    return model
 
 
 def assert_same(actual, expected):

@@ -251,5 +251,4 @@ def install():
     # The device has no allocator that torch could clone a bare storage with.
     deepcopy = torch.Tensor.__deepcopy__
     torch.Tensor.__deepcopy__ = lambda self, memo: self.clone() if self.device.type == "sim" else deepcopy(self, memo)
-    torch.__future__.set_swap_module_params_on_conversion(True)  # or `Module.to` would untie weights
     torch.autograd.set_multithreading_enabled(False)

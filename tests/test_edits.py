@@ -22,10 +22,9 @@ EDITS = {
 
 
 @pytest.mark.parametrize("edit", EDITS.values(), ids=EDITS)
-def test_an_edit_lasts_and_reaches_neither_the_checkpoint_nor_a_copy(tmp_path, target, placement, edit, monkeypatch):
+def test_an_edit_lasts_and_reaches_neither_the_checkpoint_nor_a_copy(tmp_path, target, placement, edit):
     plain, model = twins(Net, tmp_path, target, **placement)
     stored, tokens, lazy = (tmp_path / "model.safetensors").read_bytes(), target.tokens(2, 3), offloaded(model)
-    monkeypatch.setattr(torch.__future__, "_swap_module_params_on_conversion", False)  # torch's default
     twin, before = copy.deepcopy(model), model(tokens)
     for net in (plain, model):
         for block in net.blocks:

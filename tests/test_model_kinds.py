@@ -1,0 +1,103 @@
+"""Ways of building a model that other offloaders stumble over."""
+
+import pytest
+import torch
+from models import WIDTH, assert_same, offloaded, twins
+from safetensors.torch import save_file
+from torch import nn
+from torch.nn.utils import parametrizations
+
+import outsize
+
+
+def linear():
+    return nn.Linear(WIDTH, WIDTH)
+
+
+def assigned_in_constructor():
+    layer = linear()
+    layer.weight.data = torch.randn(WIDTH, WIDTH)
+    layer.bias.data.uniform_()
+    nn.init.trunc_normal_(layer.weight)
+    return layer
+
+
+class Tagged(nn.Parameter):
+    pass
+
+
+def with_own_parameter_class():
+    layer = linear()
+    layer.weight = Tagged(torch.randn(WIDTH, WIDTH))
+    return layer
+
+
+def transposed_in_memory():
+    layer = linear()
+    layer.weight = nn.Parameter(torch.randn(WIDTH, WIDTH).T)
+    return layer
+
+
+def one_module_twice():
+    layer = linear()
+    return nn.Sequential(layer, nn.Tanh(), linear(), layer)
+
+
+BUILDERS = [
+    assigned_in_constructor,
+    with_own_parameter_class,
+    transposed_in_memory,
+    one_module_twice,
+    lambda: nn.utils.weight_norm(linear()),
+    lambda: nn.utils.spectral_norm(linear()),
+    lambda: parametrizations.spectral_norm(linear()),
+    lambda: nn.Sequential(nn.BatchNorm1d(WIDTH), linear()),
+]
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("build", BUILDERS)
+def test_a_model_built_empty_behaves_as_the_plain_one(tmp_path, target, build, training):
+    plain, model = twins(build, tmp_path, target, device_map="disk")
+    plain.train(training), model.train(training)
+    for _ in range(2):
+        x = target.randn(3, WIDTH)
+        assert_same(model(x), plain(x))
+    assert_same(model.state_dict(), plain.state_dict())
+    assert offloaded(model) and str(model) == str(plain)
+
+
+def test_a_parameter_gets_its_own_class_back(tmp_path, target):
+    _, model = twins(with_own_parameter_class, tmp_path, target, device_map="disk")
+    assert type(outsize.dispatch(model, device_map="cpu").weight) is Tagged
+    assert "data" not in vars(nn.Parameter)
+
+
+@pytest.mark.parametrize("stored", [(0, 1), (2, 3), (4, 1)])
+def test_ties_in_several_groups_hold_across_tiers_under_any_name(tmp_path, target, stored):
+    def build():
+        layers = nn.Sequential(*(nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(5)))
+        for index in (2, 3, 4):
+            layers[index].weight = layers[index % 2].weight
+        return layers
+
+    plain = build()
+    save_file({f"{index}.weight": plain[index].weight for index in stored}, tmp_path / "w.safetensors")
+    with outsize.init_empty_weights():
+        model = build()
+    outsize.load(model, tmp_path, device_map={"": "disk", "2": target.key})
+    assert offloaded(model) == ["1.weight", "3.weight"] and len(list(model.parameters())) == 2
+    x = target.randn(3, WIDTH)
+    assert_same(model(x), plain.to(target.device)(x))
+
+
+def test_a_users_hooks_run_exactly_once_and_survive_placement(target, placement):
+    model, calls = nn.Sequential(*(linear() for _ in range(30))), []
+    for name, module in (("root", model), ("layer", model[0])):
+        module.register_forward_pre_hook(lambda *_, name=name: calls.append(f"before {name}"))
+        module.register_forward_hook(lambda *_, name=name: calls.append(f"after {name}"))
+    model[0].weight.register_hook(lambda gradient: calls.append("gradient"))
+    outsize.dispatch(outsize.dispatch(model, device_map="disk", preload=[nn.Linear]), **placement)
+    model(target.randn(2, WIDTH)).sum().backward()
+    assert calls == ["before root", "before layer", "after layer", "after root", "gradient"]
