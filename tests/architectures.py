@@ -66,10 +66,10 @@ def save_small(model_type, folder):
                 model = _random_model(getattr(transformers, name), model_type, recipe)
                 inputs = next(inputs for inputs in _guess_inputs(model) if _runs(model, inputs))
                 model.save_pretrained(folder)
-                plain = load_plain(type(model), folder)
+                plain, report = type(model).from_pretrained(folder, output_loading_info=True)
             except Exception:
                 continue
-            if _runs(plain, inputs):
+            if not report["missing_keys"] and _runs(plain, inputs):  # missing weights would be random
                 return plain, inputs
     return None
 

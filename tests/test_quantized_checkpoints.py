@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 import transformers
-from models import assert_same, is_plain, offloaded
+from models import assert_same, is_plain, offloaded, save
 from safetensors.torch import load_file, save_file
 from test_transformers import generated, saved
 
@@ -163,6 +163,19 @@ def test_a_format_that_cannot_stream_is_refused_by_name(tmp_path, scheme, settin
     quantize(tmp_path, scheme, **settings)
     with pytest.raises(outsize.CheckpointError, match=message):
         outsize.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.int8])
+def test_a_models_own_fp8_and_integer_weights_keep_their_type(tmp_path, dtype):
+    def build():
+        layer = torch.nn.Linear(64, 64)
+        layer.codes = torch.nn.Parameter((9 * torch.randn(64, 64)).to(dtype), requires_grad=False)
+        return layer
+
+    plain = build()
+    model = outsize.load(build(), save(plain, tmp_path), dtype=torch.bfloat16, device_map="disk")
+    assert (model.weight.dtype, model.codes.dtype) == (torch.bfloat16, dtype)
+    assert_same(model.codes.float(), plain.codes.float())
 
 
 def test_quantizing_while_loading_is_refused(tmp_path):

@@ -190,6 +190,12 @@ def test_a_checkpoints_code_runs_only_when_it_is_trusted(tmp_path, monkeypatch, 
     assert_same(generated(model, tokens), generated(plain, tokens))
 
 
+def test_one_tower_loads_by_itself_from_a_checkpoint_with_two(tmp_path):
+    tower, images = transformers.CLIPVisionModelWithProjection, save_small("clip", tmp_path)[1]["pixel_values"]
+    model = outsize.from_pretrained(tmp_path, model_class=tower, device_map="disk")
+    assert_same(model(images), load_plain(tower, tmp_path)(images))
+
+
 def test_a_language_model_loads_by_itself_from_a_multimodal_checkpoint(tmp_path):
     plain, inputs = save_small("qwen3_5", tmp_path)
     automatic, tokens = transformers.AutoModelForCausalLM, inputs["input_ids"].repeat(2, 1)

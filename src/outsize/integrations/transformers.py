@@ -4,6 +4,7 @@ import copy
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -43,20 +44,23 @@ def build(
     variant, given_config = settings.pop("variant", None), settings.pop("config", None)
     tolerates_wrong_shapes = settings.pop("ignore_mismatched_sizes", False)
 
-    config, unused = _read_config(repository, given_config, code, settings)
+    read_config = partial(_read_config, repository, given_config, settings)
+    config, unused = read_config(transformers.AutoConfig, **code)
     quantization = quantized.format_of(config, for_loader.get("quantization_config"))
-    model_class = _remote_class(repository, config, model_class, code) or _library_class(
-        repository, config, model_class
-    )
+    is_concrete = model_class is None or _is_model_class(model_class)
+    remote_class = _remote_class(repository, config, model_class, code)
+    model_class = remote_class or _library_class(repository, config, model_class)
+    config = _part_for(model_class, config)
+    if is_concrete and not remote_class and not isinstance(config, model_class.config_class or object):
+        config, unused = read_config(model_class.config_class)  # such as one tower of a model that has two
+
     default_name = f"model.{variant}.safetensors" if variant else "model.safetensors"
     filename = getattr(config, "transformers_weights", None) or default_name
     checkpoint = repository.open(filename) if download else repository.describe(filename)
     if download and model_class.can_generate() and for_loader.get("generation_config") is None:
         for_loader["generation_config"] = _read_generation_config(repository, settings)
 
-    model, mismatched = _load(
-        model_class, _part_for(model_class, config), checkpoint, quantization, unused | for_loader
-    )
+    model, mismatched = _load(model_class, config, checkpoint, quantization, unused | for_loader)
     if mismatched and not tolerates_wrong_shapes:
         name, stored, expected = min(mismatched)
         raise CheckpointError(
@@ -93,13 +97,13 @@ def _load(
 
 
 def _read_config(
-    repository: Repository, given: Any, code: dict[str, Any], settings: dict[str, Any]
+    repository: Repository, given: Any, settings: dict[str, Any], config_class: Any, **code: Any
 ) -> tuple[Any, dict[str, Any]]:
     """The config, and the settings that it did not take."""
     if isinstance(given, transformers.PreTrainedConfig):
         return given, settings
     try:
-        config, unused = transformers.AutoConfig.from_pretrained(
+        config, unused = config_class.from_pretrained(
             given or repository.name, return_unused_kwargs=True, **code, **repository.arguments, **settings
         )
     except (OSError, ValueError) as error:
