@@ -1,5 +1,7 @@
 """A file that weights are read from, for as long as a model lives."""
 
+import errno
+import io
 import os
 import stat
 from pathlib import Path
@@ -29,16 +31,21 @@ class WeightFile:
         self.owner = status.st_uid
         self._identity = _identity(status)
 
-    def open(self) -> int:
-        """Returns a descriptor, which the caller closes."""
+    def opened(self) -> io.FileIO:
+        """An object closes itself when Ctrl-C strikes before the caller has it. A bare descriptor would leak."""
         try:
-            descriptor = os.open(self._name, os.O_RDONLY)
+            stream = io.FileIO(self._name)
         except OSError as error:
             raise self.unreadable(error) from error
-        if _identity(os.fstat(descriptor)) != self._identity:
-            os.close(descriptor)
+        if _identity(os.fstat(stream.fileno())) != self._identity:
+            stream.close()
             raise self._changed()
-        return descriptor
+        return stream
+
+    def open(self) -> int:
+        """Returns a descriptor, which the caller closes."""
+        with self.opened() as stream:
+            return os.dup(stream.fileno())
 
     def check(self) -> None:
         """Comes before each use of a mapping: touching one whose file has shrunk would kill the process."""
@@ -59,18 +66,17 @@ class WeightFile:
             except OSError as error:
                 raise self.unreadable(error) from error
             if count == 0:
-                raise self._changed()
+                break
             done += count
         if _identity(os.fstat(descriptor)) != self._identity:
             raise self._changed()
+        if done < wanted:
+            raise self.unreadable(OSError(errno.EIO, f"a read ended early, at byte {offset + done} of {self.size}"))
 
     def read(self, offset: int, nbytes: int) -> bytearray:
         buffer = bytearray(nbytes)
-        descriptor = self.open()
-        try:
-            self.read_into(descriptor, memoryview(buffer), offset)
-        finally:
-            os.close(descriptor)
+        with self.opened() as stream:
+            self.read_into(stream.fileno(), memoryview(buffer), offset)
         return buffer
 
     def unreadable(self, error: OSError) -> CheckpointError:

@@ -97,12 +97,13 @@ def _require_names(missing: list[str], unexpected: list[str]) -> None:
 
 def _laid_out_like(tensor: torch.Tensor, view: View) -> View:
     """`load_state_dict` keeps the model's strides, and kernels round differently with others."""
-    shape, stride, offset = view.layout
-    if tensor.layout != torch.strided or stride == tensor.stride() or not (wanted := Layout.of(tensor)).is_dense:
+    if (
+        tensor.layout != torch.strided
+        or view.layout.stride == tensor.stride()
+        or not (wanted := Layout.of(tensor)).is_dense
+    ):
         return view
-    dims = sorted(range(len(shape)), key=wanted.stride.__getitem__, reverse=True)
-    outside_in = Layout(tuple(shape[dim] for dim in dims), tuple(stride[dim] for dim in dims), offset)
-    return View(join([View(view.source, outside_in)], 0), Layout(shape, wanted.stride))
+    return View(join([View(view.source, view.layout.in_order_of(wanted))], 0), wanted.at(0))
 
 
 def _unwrapped(checkpoint: Checkpoint, expected: Collection[str]) -> tuple[Checkpoint, dict[str, Any]]:

@@ -29,7 +29,7 @@ class _Stream(io.BufferedReader):
     """Refuses to read more than a header may hold, whatever lengths the file states."""
 
     def __init__(self, file: WeightFile) -> None:
-        super().__init__(io.FileIO(file.open()))
+        super().__init__(file.opened())
         self._file, self._left = file, MAX_HEADER_BYTES
 
     def read(self, size: int | None = -1) -> bytes:

@@ -52,7 +52,7 @@ class Spill:
         path = None
         try:
             self._folder = self._folder or _PrivateFolder(self._parent)
-            path = self._folder.path / f"{next(self._folder.numbers)}.bin"
+            path = self._folder.path / f"{os.getpid()}-{next(self._folder.numbers)}.bin"  # a fork shares the folder
             with path.open("wb") as file:
                 for piece in elements.view(torch.uint8).split(BUFFERED.nbytes):
                     file.write(piece.to("cpu", copy=True).numpy().data)

@@ -1,14 +1,16 @@
 """Reads files on a few threads: straight from the disk where the data is cold, from the page cache where it is not."""
 
+import _thread
 import ctypes
 import errno
 import fcntl
 import os
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
+from queue import SimpleQueue
 from typing import Any
 
 import torch
@@ -29,23 +31,106 @@ _LEAST_SCRATCH = 64 * 1024
 _O_DIRECT = getattr(os, "O_DIRECT", 0)
 
 
+class _Task:
+    """Note [Ctrl-C]
+
+    Ctrl-C may strike the caller between any two steps. In `concurrent.futures` and `Thread.start` that can leave a lock
+    held that another thread needs, and then both wait for ever. Here no other thread takes a lock that the caller does.
+    """
+
+    def __init__(self, work: Callable[[], None]) -> None:
+        self._work: Callable[[], None] | None = work  # until it has succeeded
+        self._unfinished = threading.Lock()
+        self._unfinished.acquire()
+        self._started = self.cancelled = self.done = False
+
+    def run(self) -> None:
+        self._started = True  # before `cancelled` is read, so `cancel` either stops the work or waits for it
+        with suppress(BaseException):
+            if not self.cancelled:
+                self._attempt()
+        self.done = True
+        self._unfinished.release()
+
+    def wait(self) -> None:
+        """Work that failed is done again here: it may have been a read ahead, whose cause of failure has passed."""
+        if not self.done:
+            self._unfinished.acquire()
+        self._attempt()
+
+    def cancel(self) -> None:
+        self.cancelled = True
+        if self._started and not self.done:
+            self._unfinished.acquire()
+
+    def _attempt(self) -> None:
+        if self._work:
+            self._work()
+            self._work = None
+
+
+class _Pool:
+    """Starts its threads on first use."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._threads: list[threading.Thread] = []
+        self._queue: SimpleQueue[_Task | None] = SimpleQueue()
+        self._closed = False
+
+    def submit(self, work: Callable[[], None]) -> _Task:
+        assert not self._closed
+        if len(self._threads) < self._size:
+            launch = _Task(self._start_threads)
+            _thread.start_new_thread(launch.run, ())  # see Note [Ctrl-C]
+            launch.wait()
+        self._queue.put(task := _Task(work))
+        return task
+
+    def stop(self) -> None:
+        self._closed = True
+        self._queue.put(None)
+
+    def close(self) -> None:
+        self.stop()
+        for thread in self._threads:
+            if thread.ident != threading.get_ident():  # the garbage collector runs in any thread
+                thread.join()
+
+    def _start_threads(self) -> None:
+        while len(self._threads) < self._size:
+            thread = threading.Thread(target=self._serve, name="outsize-read", daemon=True)
+            thread.start()
+            self._threads.append(thread)
+
+    def _serve(self) -> None:
+        while task := self._queue.get():
+            if self._closed:
+                task.cancelled = True
+            task.run()
+            del task  # or it would keep its destination while this thread is idle
+        self._queue.put(None)  # for the next thread
+
+
 class Read:
     """Reading that is under way."""
 
-    def __init__(self, futures: list[Future[None]]) -> None:
-        self._futures = futures
+    def __init__(self, tasks: list[_Task]) -> None:
+        self._tasks = tasks
 
     def done(self) -> bool:
-        return all(future.done() for future in self._futures)
+        return all(task.done for task in self._tasks)
 
     def wait(self) -> None:
-        for future in self._futures:
-            future.result()
+        for task in self._tasks:
+            task.wait()
 
     def cancel(self) -> None:
         """Returns once nothing writes to the destination any more."""
-        for future in [future for future in self._futures if not future.cancel()]:
-            future.exception()
+        for task in self._tasks:
+            task.cancelled = True
+        for task in self._tasks:
+            task.cancel()
 
 
 class Reader:
@@ -55,11 +140,12 @@ class Reader:
         threads = max(min(_THREADS, scratch_bytes // _LEAST_SCRATCH), 1)
         self.cache = PageCache()
         self._scratch_bytes = max(scratch_bytes // threads, _LEAST_SCRATCH) // BLOCK * BLOCK
-        self._pool = ThreadPoolExecutor(threads, thread_name_prefix="outsize-read")
+        self._pool = _Pool(threads)
         self._local = threading.local()
+        weakref.finalize(self, self._pool.stop)  # in case Ctrl-C strikes `close`
 
     def close(self) -> None:
-        self._pool.shutdown(cancel_futures=True)
+        self._pool.close()
 
     def start_in_place(self, part: FileRange, slot: torch.Tensor, *, cached: bool, after: Sequence[Any]) -> Read:
         """Reads the whole blocks around `part` into an aligned slot, with no copy in between."""
@@ -91,7 +177,7 @@ class Reader:
             read.cancel()
 
     def _submit(self, tasks: Sequence[Callable[[], None]], destination: torch.Tensor, after: Sequence[Any]) -> Read:
-        return Read([self._pool.submit(_run, task, destination, after) for task in tasks])
+        return Read([self._pool.submit(partial(_run, task, destination, after)) for task in tasks])
 
     def _fill(self, batch: list[tuple[int, Segment]], out: torch.Tensor) -> None:
         scratch = Scratch(self._read_to_scratch, self._scratch_bytes - 2 * BLOCK)
@@ -157,17 +243,15 @@ def _batches(source: Source) -> Iterator[list[tuple[int, Segment]]]:
 
 
 def _read(file: WeightFile, offset: int, address: int, nbytes: int, direct: bool) -> None:
-    descriptor = file.open()
     try:
-        if direct:
-            with suppress(OSError):  # some file systems refuse the flag
-                fcntl.fcntl(descriptor, fcntl.F_SETFL, _O_DIRECT)
-        elif nbytes <= _SMALL_READ:
-            forgo_readahead(descriptor)
-        file.read_into(descriptor, view_bytes(address, nbytes), offset)
+        with file.opened() as stream:
+            if direct:
+                with suppress(OSError):  # some file systems refuse the flag
+                    fcntl.fcntl(stream, fcntl.F_SETFL, _O_DIRECT)
+            elif nbytes <= _SMALL_READ:
+                forgo_readahead(stream.fileno())
+            file.read_into(stream.fileno(), view_bytes(address, nbytes), offset)
     except CheckpointError as error:
         if not direct or getattr(error.__cause__, "errno", None) != errno.EINVAL:  # and others refuse the read
             raise
         _read(file, offset, address, nbytes, direct=False)
-    finally:
-        os.close(descriptor)
