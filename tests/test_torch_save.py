@@ -5,6 +5,8 @@ import io
 import json
 import os
 import pickle
+import subprocess
+import sys
 import time
 import zipfile
 from collections import OrderedDict
@@ -18,6 +20,7 @@ from huggingface_hub.errors import EntryNotFoundError
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from models import Net, assert_same, evict, offloaded, save
+from test_budget import MB, MEASURE
 from torch import nn
 
 import outsize
@@ -121,6 +124,15 @@ def test_weights_that_are_strided_or_share_storage_take_the_models_layout(tmp_pa
     model, tokens = outsize.load(empty(), tmp_path / "w.pt", **placement), target.tokens(1, 1)
     assert all(parameter.is_contiguous() for parameter in model.parameters())
     assert_same(model(tokens), plain.to(target.device)(tokens))
+
+
+@pytest.mark.parametrize("name", ["zip", "legacy"])
+def test_a_process_stays_inside_the_budget(tmp_path, name):
+    matrices = torch.zeros(6, 4096, 4096)
+    state = {f"{index}.weight": matrix.t() if index == 3 else matrix for index, matrix in enumerate(matrices)}
+    torch.save(state, tmp_path / "w.pt", **FORMATS[name])
+    command = [sys.executable, "-c", MEASURE, tmp_path, json.dumps([120 * MB, None, 1])]
+    assert int(subprocess.check_output(command)) <= 120 * MB + 64 * MB
 
 
 def test_an_archive_that_was_packed_again_reads_the_same(tmp_path):
