@@ -18,6 +18,7 @@ from collections import deque
 
 import numpy as np
 import torch
+from simulated_allocator import Allocator
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
@@ -33,13 +34,13 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 
 lock = threading.RLock()
 chance = random.Random(0)
-allocated = [0] * COUNT
-peak = [0] * COUNT
+allocators = [Allocator() for _ in range(COUNT)]
 pinned = {}  # address -> size
 touched = {}  # the storage of each copy's target -> {(start, stop): when compute last used it}
 side_streams = weakref.WeakSet()
 local = threading.local()
 clock = 0
+freed = []
 libraries = []
 
 
@@ -120,8 +121,19 @@ def _bounds(tensor):
     return tensor.data_ptr(), tensor.data_ptr() + extent * tensor.element_size()
 
 
-def _free(index, nbytes, address):
-    allocated[index] -= nbytes
+def _collect_garbage():
+    """Finalizers may run on any thread and inside the allocator, so they only leave a note."""
+    while freed:
+        freed.pop()()
+
+
+def _allocator(index):
+    _collect_garbage()
+    return allocators[index]
+
+
+def _free(release, address):
+    freed.append(release)
     touched.pop(address, None)
 
 
@@ -130,9 +142,8 @@ def _allocate(like, device):
     nbytes = like.untyped_storage().nbytes()
     memory = np.full(nbytes + 512, 0xFF, np.uint8)
     aligned = memory[-memory.ctypes.data % 512 :][: max(nbytes, 1)]
-    weakref.finalize(memory, _free, index, nbytes, aligned.ctypes.data)
-    allocated[index] += nbytes
-    peak[index] = max(peak[index], allocated[index])
+    with lock:
+        weakref.finalize(memory, _free, _allocator(index).allocate(nbytes), aligned.ctypes.data)
     # Relabelling a DLPack capsule is the one way to give a tensor real memory on a device of our own.
     capsule = aligned.__dlpack__()
     device_field = (ctypes.c_int32 * 2).from_address(_capsule_pointer(capsule, b"dltensor") + 8)
@@ -229,12 +240,12 @@ def install():
         synchronize=synchronize,
         cudart=lambda: types.SimpleNamespace(cudaHostRegister=_register, cudaHostUnregister=pinned.pop),
         get_device_properties=lambda index: types.SimpleNamespace(is_integrated=False),
-        mem_get_info=lambda index: (CAPACITY - allocated[index], CAPACITY),
-        memory_allocated=allocated.__getitem__,
-        memory_reserved=allocated.__getitem__,
-        max_memory_reserved=peak.__getitem__,
-        reset_peak_memory_stats=lambda index: peak.__setitem__(index, allocated[index]),
-        empty_cache=lambda: None,
+        mem_get_info=lambda index: (CAPACITY - _allocator(index).reserved, CAPACITY),
+        memory_allocated=lambda index: _allocator(index).allocated,
+        memory_reserved=lambda index: _allocator(index).reserved,
+        max_memory_reserved=lambda index: _allocator(index).peak,
+        reset_peak_memory_stats=lambda index: _allocator(index).reset_peak(),
+        empty_cache=lambda: [_allocator(index).empty_cache() for index in range(COUNT)],
     )
     _setup_privateuseone_for_python_backend("sim", backend)
     kernels, fallback = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")

@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -78,7 +79,7 @@ def test_what_no_estimate_foresees_is_measured(tmp_path, target, limits):
         release_cached(target.key)
         assert_same(model(x), expected)
         assert len(offloaded(model)) > len(at_first) + 10
-        with pytest.raises(outsize.BudgetError, match="this call needs at least"):
+        with pytest.raises(outsize.BudgetError, match="this call needs about"):
             model(target.randn(32, 1024))
         assert_same(model(x), expected)
 
@@ -92,7 +93,7 @@ def test_a_call_that_cannot_fit_is_refused_with_the_size_needed(tmp_path, target
     with torch.no_grad():
         with pytest.raises(outsize.BudgetError) as refusal:
             model(x)
-        needed = parse_size(re.search(r"needs at least ([0-9.]+[MG]B)", str(refusal.value))[1], "needed")
+        needed = parse_size(re.search(r"needs about ([0-9.]+[MG]B)", str(refusal.value))[1], "needed")
         assert needed > 120 * MB
         assert outsize.dispatch(model, max_memory={target.key: needed})(x).shape == (1500, 20_000)
 
@@ -105,6 +106,53 @@ def test_the_programs_own_memory_is_not_charged_to_the_model(tmp_path, target, l
             model(target.randn(8, 1024))
             kept.append(torch.ones(100 * MB, dtype=torch.uint8, device=target.device))
     assert offloaded(model) == at_first
+
+
+def test_outputs_that_the_program_collects_never_cause_a_refusal(tmp_path, target):
+    plain, model = twins(lambda: deep(4), tmp_path, target, max_memory=target.limits(10 * MB), reserve=MB)
+    x = target.randn(256, 1024)
+    with torch.no_grad():
+        assert_same([model(x) for _ in range(80)][-1], plain(x))
+
+
+def test_residents_that_the_program_has_enlarged_give_way(tmp_path, target, limits):
+    plain, model = twins(deep, tmp_path, target, max_memory=limits, reserve=10 * MB)
+    for layer in (*plain, *model):
+        layer.double()
+    x = target.randn(8, 1024).double()
+    with torch.no_grad():
+        assert_same(model(x), plain(x))
+    assert (60 - len(offloaded(model))) * model[0].weight.nbytes < 220 * MB
+
+
+def test_a_lazy_view_keeps_its_weight_from_coming_back(tmp_path, target, limits):
+    _, model = twins(deep, tmp_path, target, max_memory=limits, reserve=10 * MB)
+    with torch.no_grad():
+        model(target.randn(2500, 1024))
+        view = model.state_dict()
+        model(target.randn(8, 1024))
+        for layer in model[:20]:
+            layer.weight[0].zero_()
+    assert_same(view, model.state_dict())
+
+
+def test_what_the_program_allocates_after_ctrl_c_or_between_overlapping_calls_is_its_own(tmp_path, target):
+    plain, model = twins(lambda: deep(8), tmp_path, target, max_memory=target.limits(25 * MB), reserve=MB)
+    x = target.randn(8, 1024)
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    def serve(_):
+        return model(x), torch.ones(4 * MB, dtype=torch.uint8, device=target.device)
+
+    with model[4].register_forward_hook(interrupt), pytest.raises(KeyboardInterrupt):
+        model(x)
+    kept = torch.ones(200 * MB, dtype=torch.uint8, device=target.device)
+    assert_same([layer.weight.clone() for layer in model], [layer.weight for layer in plain])
+    with ThreadPoolExecutor(3) as pool:
+        assert_same(list(pool.map(torch.no_grad()(serve), range(60)))[-1][0], plain(x))
+    del kept
 
 
 def test_a_gpu_never_holds_more_than_its_budget(tmp_path, gpu, limits):

@@ -166,6 +166,27 @@ def test_an_edit_or_a_new_dispatch_after_compiling_takes_effect(tmp_path, target
         assert_close(compiled(tokens), plain(tokens))
 
 
+class Deep(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(*(nn.Linear(1024, 1024, bias=False) for _ in range(50)))
+
+    def forward(self, x):
+        return self.layers(x[:8])
+
+
+def test_weights_give_way_to_compiled_calls_with_few_recompilations(tmp_path, target):
+    plain, model = twins(Deep, tmp_path, target, max_memory=target.limits(190_000_000), reserve=10_000_000)
+    graphs, seen = counter(), set()
+    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend=graphs)
+    with torch.no_grad():
+        for rows in (10, *range(800, 2600, 150), 10, 1700):
+            x = target.randn(rows, 1024)
+            assert_close(compiled(x), plain(x))
+            seen.add(len(offloaded(model)))
+    assert 1 < len(seen) <= 3 and graphs.frame_count <= 4
+
+
 LATER_PROCESS = """
 import sys, torch, outsize
 from safetensors.torch import load_file

@@ -58,7 +58,7 @@ class Counting(nn.Module):
 
     def forward(self, x):
         self.seen[: len(x)] += x
-        self.weight.mul_(2)
+        self.weight.data.mul_(2)
         return self.seen.sum(0) * self.weight
 
 
@@ -70,6 +70,22 @@ def test_a_forward_may_edit_its_weights_and_buffers(tmp_path, target, preload, m
     with mode():
         assert_same([model(x) for _ in range(3)], [plain(x) for _ in range(3)])
     assert offloaded(model) == ["weight", "seen"]
+
+
+class Clamped(nn.Linear):
+    def forward(self, x):
+        self.weight.data = self.weight.data.clamp(-0.01, 0.01)
+        return super().forward(x)
+
+
+def test_edits_through_data_leave_gradients_whole(tmp_path, target):
+    plain, model = twins(lambda: Clamped(WIDTH, WIDTH), tmp_path, target, device_map="disk")
+    x = target.randn(3, WIDTH).requires_grad_()
+    for net in (plain, model):
+        loss = net(x).sum() + net(2 * x).sum()
+        net.weight.data.mul_(2)
+        loss.backward()
+    assert_same((model.weight, model.weight.grad), (plain.weight, plain.weight.grad))
 
 
 def test_what_cannot_be_done_is_refused_and_changes_nothing(tmp_path, target):

@@ -46,6 +46,18 @@ def test_compute_that_lags_far_behind_still_sees_the_right_weights(tmp_path, gpu
         assert_same([model(tokens) for tokens in inputs], [plain(tokens) for tokens in inputs])
 
 
+def test_a_machine_that_cannot_pin_memory_still_gives_the_same_numbers(tmp_path, gpu, monkeypatch):
+    if gpu.kind == "sim":
+        monkeypatch.setattr("simulated_gpu.LARGEST_PAGEABLE_COPY", 10**9)
+        monkeypatch.setattr("simulated_gpu._register", lambda *args: 2)
+    else:
+        monkeypatch.setattr("outsize.transfer.memory._PORTABLE", 0xF000)  # not a flag that CUDA knows
+    tokens = gpu.tokens(2, 3)
+    with pytest.warns(UserWarning, match="cannot be pinned"):
+        plain, model = twins(Net, tmp_path, gpu, max_memory=gpu.limits(2_000_000, host=1_500_000), reserve=0)
+        assert_same(model(tokens), plain(tokens))
+
+
 def test_deleting_a_model_returns_its_gpu_memory(tmp_path, gpu, placement):
     held = []
     for _ in range(3):

@@ -217,6 +217,22 @@ def test_to_changes_the_type_inside_the_same_budget(tmp_path, target, placement)
     assert_same(model(tokens), plain.to(torch.bfloat16)(tokens))
 
 
+def test_the_budget_still_holds_after_a_conversion_that_made_the_model_fit(tmp_path, target):
+    _, model = twins(Net, tmp_path, target, max_memory=target.limits(4_000_000), reserve=0)
+    assert not offloaded(model.half())
+    assert offloaded(model.float())
+
+
+def test_a_gradient_is_never_lost_to_a_new_dispatch(tmp_path, target):
+    if target.kind == "sim":
+        pytest.skip("an error in backward aborts a back end written in Python")
+    _, model = twins(Net, tmp_path, target, device_map=target.key)
+    loss = model(target.tokens(1, 2)).sum()
+    outsize.dispatch(model, device_map="disk")
+    with pytest.raises(outsize.OutsizeError, match="Run the forward again"):
+        loss.backward()
+
+
 def test_to_changes_where_the_model_computes_inside_the_same_budget(tmp_path, gpu):
     plain, model = twins(Net, tmp_path, gpu, max_memory=gpu.limits(2_000_000, host=3_000_000), reserve=100_000)
     tokens = gpu.tokens(2, 4)

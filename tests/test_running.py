@@ -13,6 +13,7 @@ from models import WIDTH, Block, Net, assert_close, assert_same, evict, is_plain
 from torch import nn
 
 import outsize
+from outsize.runtime.lazy import LazyWeight
 
 
 @pytest.mark.parametrize("cold", [False, True])
@@ -223,6 +224,17 @@ def test_preloaded_modules_have_real_weights(tmp_path, target):
     assert_same([p.grad for p in model.parameters()], [p.grad for p in plain.parameters()])
     assert len(offloaded(model)) == len(list(model.parameters()))
     assert not model[0].up._forward_pre_hooks and not model[1]._forward_pre_hooks
+
+
+@pytest.mark.parametrize("preload", [[], [nn.LSTM]])
+def test_a_recurrent_layer_may_be_flattened_and_stays_offloaded(tmp_path, target, preload):
+    if target.kind == "sim":
+        pytest.skip("the simulated device has no LSTM kernel")
+    plain, model = twins(recurrent, tmp_path, target, device_map="disk", preload=preload)
+    x = target.randn(2, 6, WIDTH)
+    model.flatten_parameters()
+    assert_same(model(x), plain(x))
+    assert all(isinstance(weight, LazyWeight) for weight in model._flat_weights)
 
 
 def test_threads_may_call_at_once(tmp_path, target, placement):

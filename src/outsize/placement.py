@@ -25,6 +25,7 @@ from outsize.planning.plan import Plan
 from outsize.planning.planner import Planner
 from outsize.runtime.boundaries import find_boundaries
 from outsize.runtime.hooks import CallHook, PreloadHook, remove_hooks
+from outsize.runtime.recurrent import settle_recurrent
 from outsize.runtime.residency import Tenant, rebind, recipe_of
 from outsize.runtime.runtime import Runtime
 from outsize.transfer.memory import return_free_pages
@@ -70,6 +71,8 @@ def place(model: nn.Module, options: Options, stored: Mapping[int, View], dtypes
     runtime = _runtimes[model] = Runtime(plan, tenants, Spill(options.offload_dir))
     runtime.settle([tensor for _, tensor in inventory])
     return_free_pages()
+    for module in model.modules():
+        settle_recurrent(module)
 
     for name in {weight.preloaded_by for weight, device, tier in plan.assignments if tier != device} - {None}:
         PreloadHook().attach(modules[name or ""])
@@ -141,9 +144,11 @@ class _Conversion:
         moved_to = {probe.device for (device, _), probe in probes.items() if probe.device != device}
         if moved_to or any(probe.dtype != dtype for (_, dtype), probe in probes.items()):
             dtypes = {id(tensor): probes[tensor.device, tensor.dtype].dtype for tensor in tensors}
-            place(model, self._computing_on(moved_to.pop()) if moved_to else self._options, {}, dtypes)
-            if successor := vars(model).get("_apply"):  # a device that the model has left keeps its limit
-                successor._limits = self._limits | successor._limits
+            options = self._computing_on(moved_to.pop()) if moved_to else self._options
+            place(model, options, {}, dtypes)
+            # The limits stay, also for a device that the model has left, and while the model happens to fit.
+            successor = vars(model)["_apply"] = _Conversion(model, options)
+            successor._limits = self._limits | successor._limits
         return model
 
     def _computing_on(self, target: torch.device) -> Options:

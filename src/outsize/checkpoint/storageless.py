@@ -208,6 +208,10 @@ _library = torch.library.Library("aten", "IMPL")
 _library.impl("_has_compatible_shallow_copy_type", _may_share_storage, "PythonTLSSnapshot")
 
 
+def _refuse_lost_gradient(gradients: Any) -> None:
+    raise OutsizeError("A weight was moved or replaced between this forward and its backward. Run the forward again.")
+
+
 def become(tensor: torch.Tensor, value: torch.Tensor) -> None:
     """Gives `tensor` the contents of `value`, with or without storage, in place.
 
@@ -229,6 +233,8 @@ def become(tensor: torch.Tensor, value: torch.Tensor) -> None:
         else:
             fresh = torch.Tensor._make_subclass(plain_class, value.clone() if value.is_inference() else value)
         fresh.requires_grad_(requires_grad)
+        if tensor.requires_grad and tensor.is_leaf and tensor._use_count() > 1:  # type: ignore[attr-defined]
+            torch.autograd.graph.get_gradient_edge(tensor).node.register_prehook(_refuse_lost_gradient)
         # torch.utils.swap_tensors does this too, but refuses any tensor with a weak reference, as in nn.LSTM.
         torch._C._swap_tensor_impl(tensor, fresh)
         tensor.__class__, fresh.__class__ = fresh.__class__, tensor.__class__

@@ -29,10 +29,14 @@ def footprint(nbytes: int, device: Device) -> int:
     """The memory that a tensor takes. torch's GPU allocator packs small ones into segments, and rounds large ones."""
     if device == "cpu" or nbytes == 0:
         return nbytes
-    if nbytes >= 10 * MiB:
+    if has_own_segment(nbytes):
         return nbytes + -nbytes % (2 * MiB)
     segment = 2 * MiB if nbytes <= MiB else 20 * MiB
     return -(-segment // (segment // (nbytes + -nbytes % 512)))
+
+
+def has_own_segment(nbytes: int) -> bool:
+    return nbytes >= 10 * MiB
 
 
 def overhead(device: Device) -> int:

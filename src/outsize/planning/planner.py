@@ -10,7 +10,7 @@ from outsize.planning.budget import Budget, MiB
 from outsize.planning.devices import devices_for_tiers, split_blocks
 from outsize.planning.inventory import Role, Weight
 from outsize.planning.options import Tier
-from outsize.planning.plan import Assignment, Plan, footprint, overhead
+from outsize.planning.plan import Assignment, Plan, footprint, has_own_segment, overhead
 from outsize.planning.sizes import format_size
 from outsize.planning.staging import Staging, Stream
 
@@ -94,7 +94,9 @@ class Planner:
         smallest = stream.smallest(reads=False, computes=True).ring
         if excess > 0:  # the allocator would round the ring up past the budget
             rounded = (
-                staging.ring - staging.ring % (2 * MiB) if staging.ring >= 10 * MiB else min(staging.ring // 2, MiB)
+                staging.ring - staging.ring % (2 * MiB)
+                if has_own_segment(staging.ring)
+                else min(staging.ring // 2, MiB)
             )
             return replace(staging, ring=max(rounded, smallest))
         return staging

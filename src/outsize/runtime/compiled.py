@@ -100,7 +100,7 @@ def _run(arguments: str, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
 def _apply(arguments: str, tensors: list[torch.Tensor], handle: torch.Tensor, *view: Any) -> torch.Tensor:
     shape, stride, offset, dtype, _ = view
     weight = backing_of(handle).view(Layout(tuple(shape), tuple(stride), offset), dtype)
-    _local.inside = True
+    _local.inside = weight._backing.streamer.serves_graphs = True
     try:
         return _run(arguments, [weight, *tensors])
     finally:

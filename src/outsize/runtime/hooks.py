@@ -1,5 +1,6 @@
 """The hooks of a placed model: where a call begins, and around modules that need real weights."""
 
+import sys
 import threading
 from collections.abc import Iterable
 from typing import Any
@@ -10,6 +11,7 @@ from torch import nn
 from outsize.checkpoint.storageless import user_attributes
 from outsize.planning.inventory import own_tensors
 from outsize.runtime.lazy import LazyWeight
+from outsize.runtime.recurrent import settle_recurrent
 from outsize.runtime.runtime import Runtime
 from outsize.uncompiled import uncompiled
 
@@ -61,7 +63,7 @@ class CallHook(Hook):
         if self._runtime and id(module) in (outer, self._root):
             self._calls[thread] = id(module), caches_casts
             torch.set_autocast_cache_enabled(False)  # it would keep a cast copy of every weight
-            self._runtime.begin_call(args, kwargs)
+            self._runtime.begin_call(args, kwargs, sys._getframe(1))
 
     @uncompiled
     def after(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
@@ -71,6 +73,18 @@ class CallHook(Hook):
         if self._runtime and self._calls.get(thread, (None,))[0] == id(module):
             torch.set_autocast_cache_enabled(self._calls.pop(thread)[1])
             self._runtime.end_call()
+
+
+class _Preloaded(nn.Parameter):
+    """An ordinary tensor, except that an edit through `.data` shows in its version counter and so is not dropped."""
+
+    @property
+    def data(self) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        self.detach().copy_(value.detach())
 
 
 class PreloadHook(Hook):
@@ -94,6 +108,7 @@ class PreloadHook(Hook):
                     if isinstance(lazy, LazyWeight):
                         if id(lazy) not in copies:
                             copies[id(lazy)] = lazy.clone()
+                            copies[id(lazy)].__class__ = _Preloaded
                         table: dict[str, Any] = owner._parameters if name in owner._parameters else owner._buffers
                         self._replaced.append((table, name, lazy, copies[id(lazy)]))
                         table[name] = copies[id(lazy)]
@@ -110,6 +125,8 @@ class PreloadHook(Hook):
             for table, name, lazy, real in replaced:
                 if table.get(name) is real:
                     table[name] = lazy
+            for owner in module.modules():
+                settle_recurrent(owner)
         for _, _, lazy, real in replaced:
             if real._version:
-                lazy.detach().copy_(real.detach())
+                lazy.data.copy_(real.detach())

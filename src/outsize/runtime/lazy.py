@@ -145,7 +145,7 @@ class LazyWeight(Storageless):
 
     @property
     def data(self) -> torch.Tensor:
-        return self.detach()
+        return self.with_layout(self._layout, self.dtype)  # unlike `detach`, with a version counter of its own
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:
@@ -156,7 +156,11 @@ class LazyWeight(Storageless):
         if value.device != self.device:
             raise OutsizeError(f"{self._name} is offloaded, so it cannot move by itself. Call .to on the whole model.")
         elements, layout = flatten(value)
-        become(self, self._backing.with_source(self._backing.store(elements)).view(layout, elements.dtype))
+        backing = self._backing.with_source(self._backing.store(elements))
+        if layout == self._layout and elements.dtype == self.dtype:
+            self._backing = backing  # so that a graph in the making still leads to this tensor
+        else:
+            become(self, backing.view(layout, elements.dtype))
 
     def numpy(self, *, force: bool = False) -> Any:
         array = self.materialize().requires_grad_(self.requires_grad).numpy(force=force)

@@ -21,6 +21,11 @@ def used_bytes(device: Device) -> int:
     return memory.rss - getattr(memory, "shared", 0)  # mapped files are code, or weights that the plan has counted
 
 
+def stranded_bytes(device: Device) -> int:
+    """Memory that a GPU's allocator holds for no tensor."""
+    return 0 if device == "cpu" else used_bytes(device) - accelerator.backend().memory_allocated(device)
+
+
 def graphs_compiled() -> int:
     return torch._dynamo.utils.counters["stats"]["unique_graphs"]
 

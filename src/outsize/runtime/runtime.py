@@ -1,10 +1,12 @@
 """Everything that a placed model needs while it runs."""
 
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from types import FrameType
+from typing import Any, NamedTuple
 
 import torch
 
@@ -19,6 +21,7 @@ from outsize.runtime.ceiling import Ceiling
 from outsize.runtime.lazy import LazyWeight
 from outsize.runtime.meter import carried_bytes
 from outsize.runtime.residency import Move, Mover, Tenant
+from outsize.runtime.residents import Residents
 from outsize.runtime.streamer import Streamer
 from outsize.transfer.transfer import Traffic
 
@@ -33,6 +36,11 @@ class Stats:
     peak_bytes: dict[Device, int]  # weights, staging and calls, as far as measured
 
 
+class _OpenCall(NamedTuple):
+    frame: int
+    needs: dict[Device, int]
+
+
 class Runtime:
     """Nothing that this owns refers back to it or to the model, so deleting the model frees it all at once."""
 
@@ -43,11 +51,14 @@ class Runtime:
         self._mover = Mover(self._streamer, spill, _weakly(self._make_room))
         self._host_room = plan.budget.limits["cpu"] - plan.committed("cpu")
         self._guests: set[Tenant] = set()  # residents of a GPU that wait in the host's spare room
-        self._calling: set[int] = set()
-        streaming = {tenant.device for tenant in tenants if tenant.tier != tenant.device}
-        self._ceilings = {
-            device: Ceiling(plan, device, tenants, self._streamer, _weakly(self._relocate)) for device in streaming
-        }
+        self._calls: dict[int, _OpenCall] = {}  # by thread
+        self._ceilings: dict[Device, Ceiling] = {}
+        self._share_of_layers: dict[Device, float] = {}
+        for device in {tenant.device for tenant in tenants if tenant.tier != tenant.device}:
+            own = [tenant for tenant in tenants if tenant.device == device]
+            residents = Residents(device, own, plan.staging[device].ring, self._streamer, _weakly(self._relocate))
+            self._ceilings[device] = Ceiling(plan, device, residents, self._streamer)
+            self._share_of_layers[device] = len(own) / len(tenants)
 
     def settle(self, tensors: Sequence[torch.Tensor]) -> None:
         """Puts each tenant's tensor where the plan says."""
@@ -78,26 +89,40 @@ class Runtime:
         }
         return Stats(traffic.bytes_read, traffic.bytes_copied, traffic.stall_seconds, peaks)
 
-    def begin_call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    def begin_call(self, args: Sequence[Any], kwargs: dict[str, Any], frame: FrameType) -> None:
+        """The call lasts as long as `frame` runs."""
         with self._streamer.lock:
-            self._calling.add(threading.get_ident())
-            if len(self._calling) > 1:  # overlapping calls are measured together, as one
-                return
-            carried = carried_bytes((*args, *kwargs.values()))
+            self._calls.pop(threading.get_ident(), None)
+            self._forget_interrupted_calls()
+            carried, needs = carried_bytes((*args, *kwargs.values())), {}
             for device, ceiling in self._ceilings.items():
-                tokens, estimate = self.plan.activations.for_call(args, kwargs, ceiling.share_of_layers)
-                ceiling.begin_call(tokens, carried.get(torch_device(device), 0), estimate)
+                tokens, estimate = self.plan.activations.for_call(args, kwargs, self._share_of_layers[device])
+                own = carried.get(torch_device(device), 0)
+                ceiling.begin_call(tokens, own + sum(call.needs[device] for call in self._calls.values()), estimate)
+                needs[device] = own + estimate
+            self._calls[threading.get_ident()] = _OpenCall(id(frame), needs)
 
     def end_call(self) -> None:
         with self._streamer.lock:
-            self._calling.discard(threading.get_ident())
-            for ceiling in self._ceilings.values():
-                ceiling.end_call()
+            if self._calls.pop(threading.get_ident(), None):
+                for ceiling in self._ceilings.values():
+                    ceiling.end_call()
 
     def _make_room(self, device: Device, certain: int, likely: int) -> None:
-        if threading.get_ident() in self._calling and device in self._ceilings:
+        if self._calls and device in self._ceilings and self._ceilings[device].is_due(likely):
             with self._streamer.lock:
-                self._ceilings[device].make_room(certain, likely)
+                self._forget_interrupted_calls()
+                if threading.get_ident() in self._calls:
+                    self._ceilings[device].make_room(certain, likely)
+
+    def _forget_interrupted_calls(self) -> None:
+        """After Ctrl-C, no hook says that the call has ended."""
+        for thread, call in list(self._calls.items()):
+            frame = sys._current_frames().get(thread)
+            while frame is not None and id(frame) != call.frame:
+                frame = frame.f_back
+            if frame is None:
+                del self._calls[thread]
 
     @property
     def _guest_bytes(self) -> int:

@@ -44,6 +44,7 @@ class Streamer:
     def __init__(self, staging: Mapping[Device, Staging]) -> None:
         self.lock = threading.RLock()
         self.traffic = Traffic()
+        self.serves_graphs = False
         self._staging = staging
         self._order = Order([])
         self._routes: dict[tuple[Offloaded, Layout, torch.dtype], Route] = {}

@@ -3,15 +3,17 @@
 import ctypes
 import mmap
 import os
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
 
 import torch
 
 from outsize import accelerator
-from outsize.errors import BudgetError
-from outsize.planning.sizes import format_size
 
 HUGE_PAGE = 2 * 1024 * 1024
 MADV_HUGEPAGE = getattr(mmap, "MADV_HUGEPAGE", mmap.MADV_NORMAL)
+_MADV_DONTFORK = getattr(mmap, "MADV_DONTFORK", mmap.MADV_NORMAL)
 _WRITABLE = 0x200
 _PORTABLE = 1  # pinned for every GPU, not only the current one
 
@@ -47,18 +49,28 @@ class HostBuffer(mmap.mmap):
         with backend.device(gpu):
             status = int(backend.cudart().cudaHostRegister(address, len(self), _PORTABLE))
         if status:
-            raise BudgetError(
-                f'Cannot pin another {format_size(len(self))} of RAM (CUDA error {status}). Lower max_memory["cpu"].'
-            )
+            with suppress(RuntimeError):  # CUDA reports the error once more, to whichever kernel comes next
+                torch.ones(1, device=accelerator.torch_device(gpu))
+            warnings.warn(f"RAM cannot be pinned (CUDA error {status}), so copies to the GPU are slower.", stacklevel=1)
+            return
+        self.madvise(_MADV_DONTFORK)  # a fork would copy every pinned page, or move it away from under the GPU
         self._backend = backend
         self._pinned = address, gpu, os.getpid()
 
-    def __del__(self, getpid: object = os.getpid) -> None:
-        if self._pinned and self._pinned[2] == getpid():  # type: ignore[operator]
-            address, gpu, _ = self._pinned
-            with self._backend.device(gpu):
-                self._backend.synchronize()  # a copy may still be reading
-                self._backend.cudart().cudaHostUnregister(address)
+    def __del__(self, getpid: Callable[[], int] = os.getpid) -> None:
+        if self._pinned is None:
+            return
+        address, gpu, process = self._pinned
+        if process != getpid():
+            _inherited.append(self)
+            return
+        with self._backend.device(gpu):
+            self._backend.synchronize()  # a copy may still be reading
+            self._backend.cudart().cudaHostUnregister(address)
+
+
+# A forked child does not have these pages, and must not unmap whatever it has since put at their address.
+_inherited: list[HostBuffer] = []
 
 
 def view_bytes(address: int, nbytes: int) -> memoryview:

@@ -1,0 +1,122 @@
+"""The weights in one device's memory: which give way first, and which come back."""
+
+import logging
+import sys
+from collections.abc import Callable, Sequence
+
+import torch
+
+from outsize.accelerator import Device, torch_device
+from outsize.checkpoint.storageless import Storageless
+from outsize.planning.inventory import Role
+from outsize.planning.plan import footprint, has_own_segment
+from outsize.runtime.lazy import LazyWeight
+from outsize.runtime.residency import Tenant
+from outsize.runtime.streamer import Streamer
+
+_SMALLEST_WORTH_MOVING = 64 * 1024
+_GOLDEN_RATIO = 0.6180339887
+_logger = logging.getLogger(__name__)
+
+
+class Residents:
+    """Goes by the tensors as they are, since the program may have cast or replaced some."""
+
+    def __init__(
+        self,
+        device: Device,
+        tenants: Sequence[Tenant],
+        ring: int,
+        streamer: Streamer,
+        relocate: Callable[[Sequence[Tenant], bool], None],
+    ) -> None:
+        self._device = device
+        self._torch_device = torch_device(device)
+        self._positions = {tenant: index for index, tenant in enumerate(tenants)}
+        self._ring = ring
+        self._streamer = streamer
+        self._relocate = relocate
+        self._planned = {tenant for tenant in tenants if tenant.tier == device}
+        self._away: list[Tenant] = []
+        self.planned_bytes = self.nbytes = sum(footprint(tenant.weight.nbytes, device) for tenant in self._planned)
+        self.exact_bytes = sum(tenant.weight.nbytes for tenant in self._planned)  # without the allocator's rounding
+
+    def recount(self) -> None:
+        sizes = [tensor.numel() * tensor.element_size() for _, tensor in self._present()]
+        self.nbytes, self.exact_bytes = sum(footprint(size, self._device) for size in sizes), sum(sizes)
+        self._away = [tenant for tenant in self._away if isinstance(tenant.tensor, LazyWeight)]
+
+    def give_way(self, nbytes: int) -> bool:
+        """Returns whether any weight could."""
+        if self._streamer.serves_graphs:  # each set of residents is compiled anew, so half leave or all do
+            kept = self.planned_bytes // 2
+            nbytes = self.nbytes - (kept if self.nbytes - nbytes >= kept else 0)
+        leaving = []
+        for tenant, tensor in sorted(self._present(), key=lambda item: self._rank(*item)):
+            if nbytes > 0 and _may_leave(tenant, tensor):
+                leaving.append(tenant)
+                nbytes -= footprint(tensor.nbytes, self._device)
+        if leaving:
+            _logger.info("%d weights give way to a large call on %s.", len(leaving), self._device)
+            self._away += [tenant for tenant in leaving if tenant in self._planned]
+            self._move(leaving, False)
+        return bool(leaving)
+
+    def that_fit(self, room: int) -> list[Tenant]:
+        returning = []
+        for tenant in reversed(self._away) if room >= _SMALLEST_WORTH_MOVING else ():
+            if isinstance(tensor := tenant.tensor, LazyWeight) and tensor.device == self._torch_device:
+                size = footprint(tensor.nbytes, self._device)
+                # `detach` makes a view that only the backing's references reveal: this tensor's, and the argument's.
+                if size <= room and _is_unshared(tensor) and sys.getrefcount(tensor._backing) <= 2:
+                    returning.append(tenant)
+                    room -= size
+        return [] if self._streamer.serves_graphs and len(returning) < len(self._away) else returning
+
+    def come_back(self, returning: Sequence[Tenant]) -> None:
+        self._move(sorted(returning, key=self._positions.__getitem__), True)
+
+    def _move(self, tenants: Sequence[Tenant], come_back: bool) -> None:
+        try:
+            self._relocate(tenants, come_back)
+        finally:
+            self.recount()
+
+    def _present(self) -> list[tuple[Tenant, torch.Tensor]]:
+        return [
+            (tenant, tensor)
+            for tenant in self._positions
+            if (tensor := tenant.tensor) is not None
+            and not isinstance(tensor, Storageless)
+            and tensor.device == self._torch_device
+        ]
+
+    def _rank(self, tenant: Tenant, tensor: torch.Tensor) -> tuple[float, ...]:
+        """Embeddings cost least to stream, and weights that would need tiles most. The rest leave evenly spread.
+
+        A GPU's segment is freed only when it is empty, so weights that share one leave in the order that they came.
+        """
+        if tenant.weight.role is Role.FIXED:
+            return ()
+        shares = self._device != "cpu" and not has_own_segment(tensor.nbytes)
+        spread = self._positions[tenant] if shares else self._positions[tenant] * _GOLDEN_RATIO % 1
+        return (
+            tenant in self._planned,
+            tenant.weight.role is not Role.TABLE,
+            2 * tensor.nbytes > self._ring,
+            shares,
+            spread,
+        )
+
+
+def _may_leave(tenant: Tenant, tensor: torch.Tensor) -> bool:
+    weight = tenant.weight
+    if weight.role is Role.FIXED or weight.preloaded_by is not None or tensor.nbytes < _SMALLEST_WORTH_MOVING:
+        return False
+    # The tensor and the storage object made here are the only two that should hold the memory.
+    return _is_unshared(tensor) and torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) <= 2
+
+
+def _is_unshared(tensor: torch.Tensor) -> bool:
+    """A weight must not move while a view, a running operator or an autograd graph refers to it."""
+    return tensor._use_count() == 1  # type: ignore[attr-defined]
