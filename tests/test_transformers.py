@@ -191,7 +191,7 @@ def test_a_checkpoints_code_runs_only_when_it_is_trusted(tmp_path, monkeypatch, 
 
 
 def test_one_tower_loads_by_itself_from_a_checkpoint_with_two(tmp_path):
-    tower, images = transformers.CLIPVisionModelWithProjection, save_small("clip", tmp_path)[1]["pixel_values"]
+    tower, images = transformers.CLIPVisionModel, save_small("clip", tmp_path)[1]["pixel_values"]
     model = outsize.from_pretrained(tmp_path, model_class=tower, device_map="disk")
     assert_same(model(images), load_plain(tower, tmp_path)(images))
 
