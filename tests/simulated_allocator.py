@@ -1,4 +1,4 @@
-"""The bookkeeping of torch's caching allocator, so that the simulated GPU reserves more than it allocates, as CUDA does."""
+"""The bookkeeping of torch's caching allocator, so that the simulated GPU reserves more than it allocates."""
 
 from dataclasses import dataclass, field
 

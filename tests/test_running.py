@@ -199,6 +199,29 @@ def test_a_weight_larger_than_the_budget_runs_in_tiles(tmp_path, target, dtype):
         target.randn(2, 4001, dtype=dtype) @ model.other_way
 
 
+class Experts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(16, 256, 256, dtype=torch.bfloat16) / 16)
+
+    def forward(self, x):
+        ends = torch.tensor([0, 0, 0, 0, 3, 3, 4, 9, 9, 9, 9, 9, 9, 9, 10, 12], dtype=torch.int32).to(x.device)
+        return torch._grouped_mm(x[0, :12, :256].bfloat16(), self.weight.mT, ends)
+
+
+@pytest.mark.parametrize("build", [Experts, lambda: nn.Conv1d(64, 3000, 5, stride=2)])
+def test_experts_and_kernels_larger_than_the_budget_run_in_tiles(tmp_path, target, build, monkeypatch):
+    if build is Experts and target.kind == "sim":
+        pytest.skip("the simulated device has no grouped product")
+    plain, model = twins(build, tmp_path, target, max_memory=target.limits(1_000_000, host=1_000_000), reserve=0)
+    x = target.randn(1, 64, 256)
+    monkeypatch.setattr(
+        LazyWeight, "materialize", lambda self: self.clone() if self.ndim == 1 else pytest.fail("whole")
+    )
+    with torch.no_grad():
+        assert_close(model(x), plain(x), 2e-2 if build is Experts else 1e-3)
+
+
 @pytest.mark.parametrize("ask", [lambda w: w.data_ptr(), lambda w: w.T.data_ptr(), lambda w: w.__dlpack__()])
 def test_a_raw_pointer_is_refused_outside_preload(tmp_path, target, ask):
     _, model = twins(Net, tmp_path, target, device_map="disk")

@@ -105,10 +105,10 @@ class Storageless(torch.Tensor):
     _layout: Layout
 
     # Enabling it would turn off torch's attention fast paths, and so change results.
-    __torch_function__ = torch._C._disabled_torch_function_impl
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
-    def __new__(cls: type[Self], backing: Any, layout: Layout, dtype: torch.dtype, device: torch.device) -> Self:  # type: ignore[misc]
+    def __new__(cls: type[Self], backing: Any, layout: Layout, dtype: torch.dtype, device: torch.device) -> Self:
         tensor = torch.Tensor._make_wrapper_subclass(cls, *layout, dtype=dtype, device=device)
         tensor._backing, tensor._layout = backing, layout
         torch._C._set_throw_on_mutable_data_ptr(tensor)
@@ -202,7 +202,7 @@ def _may_share_storage(tensor: torch.Tensor, value: torch.Tensor) -> bool:
     return aten._has_compatible_shallow_copy_type.default._op_dk(_COMPOSITE, tensor, value)
 
 
-# `plain.data = lazy` would leave `plain` with a null pointer, and this check is the only step of it that can be reached.
+# `plain.data = lazy` would leave `plain` with a null pointer, and this check is its only step that can be reached.
 # Only tensors that dispatch to Python carry the key.
 _library = torch.library.Library("aten", "IMPL")
 _library.impl("_has_compatible_shallow_copy_type", _may_share_storage, "PythonTLSSnapshot")

@@ -44,10 +44,7 @@ class Stream:
         """An outlier, such as an output head, is better kept resident or cut into tiles than made room for."""
         sizes = nlargest(_FEWEST_REPEATS, (weight.nbytes for weight in weights if weight.role is not Role.TABLE)) or [0]
         slot = max(size for size in sizes if size <= 2 * sizes[-1]) if skip_outliers else sizes[0]
-        pieces = (
-            weight.nbytes if weight.role is Role.OTHER else max(weight.shape) * weight.itemsize for weight in weights
-        )
-        indivisible = max(_SMALLEST_TILE, max(pieces, default=0))
+        indivisible = max(_SMALLEST_TILE, max(map(_thinnest_tile, weights), default=0))
         preloads: dict[str, int] = {}
         for weight in weights:
             if weight.preloaded_by is not None:
@@ -74,3 +71,10 @@ class Stream:
         ring_first = slot if size >= slot else least.ring
         window = min(slot, size // 3, size - ring_first) if maps else 0
         return Staging(size - window, window, scratch, least.preload)
+
+
+def _thinnest_tile(weight: Weight) -> int:
+    """A row of a matrix, whichever way it lies; one expert, or one output channel; all of a vector."""
+    if len(weight.shape) == 2:
+        return max(weight.shape) * weight.itemsize
+    return weight.nbytes // weight.shape[0] if len(weight.shape) > 2 else weight.nbytes

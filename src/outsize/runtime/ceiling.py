@@ -122,7 +122,7 @@ class Ceiling:
     def _refusal(self, needed: int) -> BudgetError:
         # With room to spare, since a larger budget also gets a larger ring.
         total = self._plan.budget.limits[self._device] - self._allowed + needed + needed // 8
-        advice = ", even with all weights offloaded that can be. Raise max_memory, or use a smaller input"
+        advice = ", with all weights offloaded that can be. Raise max_memory or reserve, or use a smaller input"
         if is_inside_graph():
             advice = f", as weights cannot give way inside a compiled graph. Raise reserve above {format_size(needed)}"
         advice += ", or call under torch.no_grad()." if torch.is_grad_enabled() else "."

@@ -13,7 +13,7 @@ from outsize.checkpoint.source import InMemory, Source
 from outsize.checkpoint.spill import Spill
 from outsize.checkpoint.storageless import Call, Kind, Storageless, aten, become, flatten
 from outsize.errors import OutsizeError
-from outsize.runtime import compiled, edits, products, rows
+from outsize.runtime import compiled, edits, products, rows, tiles
 from outsize.runtime.prefetch import Offloaded
 from outsize.runtime.streamer import Streamer
 from outsize.transfer.loader import pinned_copy
@@ -92,9 +92,9 @@ class LazyWeight(Storageless):
                 return streamer.lend(route, partial(_run_as_parameter, run))
         if route.fits:
             return streamer.lend(route, run)
-        if products.can_tile(call, self):
-            tiles = streamer.cuts(weight, self._layout, self.dtype)
-            return products.in_tiles(call.replacing(lambda lazy: copies.get(id(lazy), lazy)), self, tiles)
+        if tiler := tiles.tiler_for(call, self):
+            cuts = streamer.cuts(weight, self._layout, self.dtype)
+            return tiler(call.replacing(lambda lazy: copies.get(id(lazy), lazy)), self, cuts)
         return run(self.materialize())
 
     def _look_up(self, call: Call, indices: torch.Tensor) -> torch.Tensor:
@@ -127,6 +127,11 @@ class LazyWeight(Storageless):
         is_real = type(handle) is torch.Tensor and not handle.is_meta
         backing = compiled.backing_of(handle) if is_real else compiled.Traced(handle, nbytes)
         return LazyWeight(backing, Layout(tuple(shape), tuple(stride), offset), dtype, device)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if isinstance(self._backing, compiled.Traced):  # torch 2.11 pickles a graph's inputs for its cache key
+            return str, (self._stable_hash_for_caching(),)
+        return super().__reduce_ex__(protocol)
 
     def _stable_hash_for_caching(self) -> str:
         return repr((self._layout, self.__tensor_flatten__(), self.requires_grad))

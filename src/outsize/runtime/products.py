@@ -1,12 +1,9 @@
-"""Matrix products: how much they allocate, and how to run one on a weight that is larger than the ring."""
+"""Matrix products: their dimensions, and how much they allocate."""
 
-from collections.abc import Iterable
 from typing import NamedTuple
 
-import torch
 from torch._ops import OpOverload
 
-from outsize.checkpoint.layout import Layout
 from outsize.checkpoint.storageless import Call, Storageless, aten
 
 
@@ -51,38 +48,3 @@ def input_bytes(call: Call) -> int:
     return sum(
         tensor.numel() * tensor.element_size() for tensor in call.tensors() if not isinstance(tensor, Storageless)
     )
-
-
-def can_tile(call: Call, weight: torch.Tensor) -> bool:
-    if call.op not in PRODUCTS or sum(argument is weight for argument in call.args) != 1:
-        return False
-    return (call.args[-1] is weight or call.args[-2] is weight) and weight.is_floating_point()
-
-
-def in_tiles(call: Call, weight: torch.Tensor, tiles: Iterable[tuple[int, int]]) -> torch.Tensor:
-    """`tiles` are starts and lengths along the weight's outer dimension. Each tile is a lazy view, fetched in turn."""
-    product = PRODUCTS[call.op]
-    *bias, left, right = call.args
-    # Shapes that do not match must fail as they would whole, and not be cut to fit.
-    shape = call.op(*(torch.empty_like(tensor, device="meta") for tensor in call.args), **call.kwargs).shape
-    letter = (product.left if left is weight else product.right)[Layout.of(weight).outer_dim]
-
-    def cut(tensor: torch.Tensor, letters: str, tile: tuple[int, int]) -> torch.Tensor:
-        return tensor.narrow(letters.index(letter), *tile) if letter in letters else tensor
-
-    if letter in product.out:
-        out = torch.empty(shape, dtype=weight.dtype, device=weight.device)
-        for tile in tiles:
-            biases = (cut(term.expand(shape), product.out, tile) for term in bias)
-            part = call.op(*biases, cut(left, product.left, tile), cut(right, product.right, tile), **call.kwargs)
-            cut(out, product.out, tile).copy_(part)
-        return out
-
-    # Partial sums are kept in float32, as the kernel itself would keep them.
-    total = torch.zeros(shape, dtype=torch.promote_types(weight.dtype, torch.float32), device=weight.device)
-    for tile in tiles:
-        total += product.without_bias(cut(left, product.left, tile), cut(right, product.right, tile))
-    total *= call.kwargs.get("alpha", 1)
-    if bias and (beta := call.kwargs.get("beta", 1)):
-        total.add_(bias[0], alpha=beta)
-    return total.to(weight.dtype)
