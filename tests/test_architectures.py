@@ -26,7 +26,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 matched = set()
 
 
-@pytest.mark.parametrize("model_type", MODEL_TYPES if WHOLE else SAMPLE)
+@pytest.mark.parametrize("model_type", [name for name in MODEL_TYPES if WHOLE or name in SAMPLE])
 def test_an_architecture_gives_the_plain_models_outputs(tmp_path, monkeypatch, model_type):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)  # some configs name a backbone on the Hub
     small = save_small(model_type, tmp_path)
