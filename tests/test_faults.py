@@ -5,6 +5,7 @@ import errno
 import faulthandler
 import gc
 import itertools
+import multiprocessing
 import os
 import random
 import resource
@@ -295,3 +296,30 @@ def test_a_forked_child_uses_the_model_and_harms_nothing_of_its_parents(tmp_path
     assert_works(model, plain, target)
     del model
     assert_nothing_left(tmp_path)
+
+
+def test_a_child_forked_during_another_threads_call_does_not_hang(tmp_path, target):
+    if target.is_gpu:
+        pytest.skip("no GPU survives a fork")
+    plain, model = twins(Net, tmp_path, target, device_map="disk")
+    child = multiprocessing.get_context("fork").Process(target=assert_works, args=(model, plain, target))
+    with model.head.weight._backing.streamer.lock:
+        forker = threading.Thread(target=child.start)
+        forker.start(), forker.join()
+    child.join(20)
+    child.kill()
+    assert child.exitcode == 0
+
+
+def test_ctrl_c_just_as_a_weight_is_replaced(tmp_path, target, monkeypatch):
+    plain, model = twins(Net, tmp_path, target, device_map=target.key)
+    swap = torch._C._swap_tensor_impl
+
+    def struck(*tensors):
+        swap(*tensors)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(torch._C, "_swap_tensor_impl", struck)
+        outsize.dispatch(model, device_map="disk")
+    assert_works(model, plain, target)

@@ -15,6 +15,7 @@ from outsize.planning.inventory import take_inventory
 from outsize.planning.options import Options, Placement
 from outsize.planning.plan import Plan
 from outsize.runtime.runtime import Stats
+from outsize.uncollected import uncollected
 
 Model = TypeVar("Model", bound=nn.Module)
 DType = torch.dtype | str | None
@@ -35,6 +36,7 @@ def from_pretrained(
     return model
 
 
+@uncollected()
 def load(
     model: Model,
     checkpoint: str | os.PathLike[str],
@@ -43,7 +45,7 @@ def load(
     strict: bool = True,
     **placement: Unpack[Placement],
 ) -> Model:
-    """Fills a model, usually one built under `init_empty_weights`, from a safetensors file, index or folder."""
+    """Fills a model, usually one built under `init_empty_weights`, from a checkpoint's file, index or folder."""
     options = Options.parse(**placement)
     dtypes = _cast_floats(model, _parse_dtype(dtype))
     stored = match(model, open_checkpoint(checkpoint), strict=strict)
@@ -53,6 +55,7 @@ def load(
     return model
 
 
+@uncollected()
 def dispatch(model: Model, **placement: Unpack[Placement]) -> Model:
     """Places a model that already has its weights."""
     options = Options.parse(**placement)
@@ -62,6 +65,7 @@ def dispatch(model: Model, **placement: Unpack[Placement]) -> Model:
     return model
 
 
+@uncollected()
 def plan(
     model_or_name: nn.Module | str | os.PathLike[str], *, dtype: DType = None, probe: bool = True, **kwargs: Any
 ) -> Plan:
@@ -105,8 +109,10 @@ def _parse_dtype(dtype: DType) -> torch.dtype | None:
 
 def _cast_floats(model: nn.Module, dtype: torch.dtype | None) -> dict[int, torch.dtype]:
     """Integers keep their type, and so do 8-bit floats, which mean nothing without their scales."""
+    if dtype is None:
+        return {}
     tensors = (*model.parameters(), *model.buffers())
-    return {id(tensor): dtype for tensor in tensors if dtype and tensor.is_floating_point() and tensor.itemsize > 1}
+    return {id(tensor): dtype for tensor in tensors if tensor.is_floating_point() and tensor.itemsize > 1}
 
 
 def _empty(model: nn.Module, filled: Container[int] = ()) -> list[str]:

@@ -42,11 +42,6 @@ class WeightFile:
             raise self._changed()
         return stream
 
-    def open(self) -> int:
-        """Returns a descriptor, which the caller closes."""
-        with self.opened() as stream:
-            return os.dup(stream.fileno())
-
     def check(self) -> None:
         """Comes before each use of a mapping: touching one whose file has shrunk would kill the process."""
         try:

@@ -244,7 +244,7 @@ class View(NamedTuple):
     def dense(self) -> "View":
         """A copy, laid out as `Tensor.clone` would lay it out."""
         if self.layout.is_dense:
-            return self.compact()
+            return self if self.layout.offset == 0 and self.layout.numel == self.source.numel else self.compact()
         like = Layout.of(torch.empty_like(torch.empty_strided(self.layout.shape, self.layout.stride, device="meta")))
         return View(join([View(self.source, self.layout.in_order_of(like))], 0), like)
 

@@ -236,9 +236,13 @@ def become(tensor: torch.Tensor, value: torch.Tensor) -> None:
         if tensor.requires_grad and tensor.is_leaf and tensor._use_count() > 1:  # type: ignore[attr-defined]
             torch.autograd.graph.get_gradient_edge(tensor).node.register_prehook(_refuse_lost_gradient)
         # torch.utils.swap_tensors does this too, but refuses any tensor with a weak reference, as in nn.LSTM.
-        torch._C._swap_tensor_impl(tensor, fresh)
-        tensor.__class__, fresh.__class__ = fresh.__class__, tensor.__class__
-        tensor.__dict__, fresh.__dict__ = attributes, tensor.__dict__
+        contents = fresh._cdata
+        try:
+            torch._C._swap_tensor_impl(tensor, fresh)
+        finally:
+            if tensor._cdata == contents:  # Ctrl-C may strike as the swap returns
+                tensor.__class__, fresh.__class__ = fresh.__class__, tensor.__class__
+                tensor.__dict__, fresh.__dict__ = attributes, tensor.__dict__
         if gradient is not None and gradient.shape == tensor.shape:
             tensor.grad = gradient.to(tensor.device, tensor.dtype)
         if hooks[0]:

@@ -1,5 +1,6 @@
 """Lends offloaded weights to operators, one at a time."""
 
+import os
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -43,6 +44,7 @@ class Streamer:
 
     def __init__(self, staging: Mapping[Device, Staging]) -> None:
         self.lock = threading.RLock()
+        _streamers.add(self)
         self.traffic = Traffic()
         self.serves_graphs = False
         self._staging = staging
@@ -167,6 +169,16 @@ class Streamer:
         else:
             for start, length in self.cuts(weight, layout, dtype):
                 yield from self._spans(weight, layout.narrow(layout.outer_dim, start, length))
+
+
+def _renew_locks() -> None:
+    """A thread that held one at the fork does not exist in the child."""
+    for streamer in _streamers:
+        streamer.lock = threading.RLock()
+
+
+_streamers: "weakref.WeakSet[Streamer]" = weakref.WeakSet()
+os.register_at_fork(after_in_child=_renew_locks)
 
 
 def _locate(weight: Offloaded, layout: Layout, dtype: torch.dtype) -> tuple[Span, Layout]:

@@ -36,10 +36,9 @@ class Mapping:
     @staticmethod
     def of(file: WeightFile) -> "Mapping | None":
         """None if the file system has no mappings. Python's own `mmap` would keep a descriptor for each file."""
-        descriptor = file.open()
         flags = mmap.MAP_PRIVATE | _MAP_NORESERVE
-        address = libc.mmap(None, file.size, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor, 0)
-        os.close(descriptor)
+        with file.opened() as stream:
+            address = libc.mmap(None, file.size, mmap.PROT_READ | mmap.PROT_WRITE, flags, stream.fileno(), 0)
         return None if address == _MAP_FAILED else Mapping(address, file.size)
 
     def has_page(self, offset: int) -> bool:
@@ -81,14 +80,12 @@ class PageCache:
 
 
 def _reads_without_waiting(file: WeightFile, offsets: Sequence[int]) -> bool:
-    descriptor = file.open()
     try:
-        forgo_readahead(descriptor)
-        return all(os.preadv(descriptor, [bytearray(1)], offset, os.RWF_NOWAIT) for offset in offsets)
+        with file.opened() as stream:
+            forgo_readahead(stream.fileno())
+            return all(os.preadv(stream.fileno(), [bytearray(1)], offset, os.RWF_NOWAIT) for offset in offsets)
     except OSError:
         return False
-    finally:
-        os.close(descriptor)
 
 
 def forgo_readahead(descriptor: int) -> None:
