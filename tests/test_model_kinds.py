@@ -101,3 +101,17 @@ def test_a_users_hooks_run_exactly_once_and_survive_placement(target, placement)
     outsize.dispatch(outsize.dispatch(model, device_map="disk", preload=[nn.Linear]), **placement)
     model(target.randn(2, WIDTH)).sum().backward()
     assert calls == ["before root", "before layer", "after layer", "after root", "gradient"]
+
+
+def test_loading_code_that_works_on_the_loaded_weights_is_never_skipped_in_silence(tmp_path):
+    class Rescaling(nn.Linear):
+        def _load_from_state_dict(self, *args):
+            super()._load_from_state_dict(*args)
+            self.weight.data.mul_(2)
+
+    model = Rescaling(4, 4)
+    save_file(model.state_dict(), tmp_path / "w.safetensors")
+    before = model.weight.clone()
+    with pytest.raises(outsize.CheckpointError, match=r"Rescaling\._load_from_state_dict"):
+        outsize.load(model, tmp_path)
+    assert_same(model.weight, before)

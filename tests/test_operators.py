@@ -10,6 +10,7 @@ from itertools import islice
 
 import pytest
 import torch
+from hypothesis import settings
 from torch import nn
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.testing._internal.common_modules import module_db
@@ -17,6 +18,8 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_u
 
 import outsize
 from outsize.runtime.lazy import LazyWeight
+
+settings.load_profile("seeded")  # importing torch's samples has loaded another
 
 EVERYTHING = os.environ.get("OUTSIZE_SWEEP") == "all"
 SAMPLES = 8 if EVERYTHING else 2

@@ -55,7 +55,8 @@ def test_autocast_gives_the_same_numbers(tmp_path, target, placement):
     tokens = target.tokens(2, 5)
     with torch.no_grad(), torch.autocast(target.kind, torch.bfloat16):
         assert_same(model(tokens), plain(tokens))
-        assert torch.is_autocast_cache_enabled()
+        assert not torch.is_autocast_cache_enabled()
+    assert torch.is_autocast_cache_enabled()
 
 
 class Attention(nn.Module):

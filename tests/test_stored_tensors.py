@@ -72,7 +72,7 @@ def test_any_part_of_any_recipe_reads_as_torch_computes_it(pair, steps, shortest
 
 
 def test_fusing_experts_reads_nothing(pair):
-    with mock.patch.object(WeightFile, "open", side_effect=AssertionError):
+    with mock.patch.object(WeightFile, "opened", side_effect=AssertionError):
         experts = torch.stack([StoredTensor.of(pair[1])[0] for _ in range(3)])
         assert torch.cat([experts, experts], 1).transpose(1, 2).contiguous().half().recipe
 
@@ -80,7 +80,7 @@ def test_fusing_experts_reads_nothing(pair):
 def test_a_copy_into_a_part_reads_nothing_and_shows_in_every_view(pair):
     plain, lazy = pair[0].clone(), StoredTensor.of(pair[1])
     views, copies = (plain[:, 1], lazy[:, 1]), (plain.clone(), lazy.clone())
-    with mock.patch.object(WeightFile, "open", side_effect=AssertionError):
+    with mock.patch.object(WeightFile, "opened", side_effect=AssertionError):
         plain[2].copy_(plain[0].half()), lazy[2].copy_(lazy[0].half())
     assert_same((lazy, views[1], copies[1]), (plain, views[0], copies[0]))
 

@@ -204,6 +204,15 @@ def test_a_language_model_loads_by_itself_from_a_multimodal_checkpoint(tmp_path)
     assert_same(model(tokens).logits, load_plain(automatic, tmp_path)(tokens).logits)
 
 
+def test_a_loss_whose_logits_cannot_fit_is_refused_before_the_call(tmp_path):
+    config = transformers.LlamaConfig(**{**SIZES, "vocab_size": 50_000, "num_hidden_layers": 1})
+    model = outsize.dispatch(transformers.LlamaForCausalLM(config), max_memory={"cpu": "60MB"})
+    tokens = torch.randint(50_000, (1, 200))
+    with torch.no_grad(), pytest.raises(outsize.BudgetError, match="this call needs about"):
+        model(tokens, labels=tokens)
+    assert model(tokens[:, :20], labels=tokens[:, :20]).loss.isfinite()
+
+
 def test_saving_an_offloaded_model_is_refused_and_harms_no_file(tmp_path):
     saved(tmp_path, max_shard_size="1MB")
     before = {path: path.read_bytes() for path in tmp_path.glob("model*")}

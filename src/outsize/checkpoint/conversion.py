@@ -1,11 +1,12 @@
 """Lets a model's own loading code rename and convert a checkpoint, as it would in `load_state_dict`."""
 
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from outsize.checkpoint.folder import Checkpoint
 from outsize.checkpoint.layout import Layout
@@ -16,8 +17,9 @@ from outsize.errors import CheckpointError
 _PLAIN = nn.Module._load_from_state_dict
 
 
-class _ReadyToCopy(Exception):
-    pass
+class _WithoutOperators(TorchDispatchMode):
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        raise NotImplementedError(op)
 
 
 def converted(model: nn.Module, checkpoint: Checkpoint, metadata: Mapping[str, Any]) -> tuple[Checkpoint, list[str]]:
@@ -52,21 +54,29 @@ def _converts(module: nn.Module) -> bool:
 
 
 def _prepare(module: nn.Module, state: dict[str, Any], prefix: str, versions: dict[str, Any]) -> bool:
-    """Runs a module's loading up to where torch would copy. Returns whether it got there."""
+    """Runs a module's loading, but for torch's copying. Returns whether that is all that it does with tensors."""
     errors: list[str] = []
+    to_copy: list[dict[str, Any]] = []
 
-    def stop(final: dict[str, Any], *rest: Any) -> None:
-        kept = dict(final)  # an override may have passed on another dictionary
-        state.clear()
-        state.update(kept)
-        raise _ReadyToCopy
+    def intercept(final: dict[str, Any], *rest: Any) -> None:
+        to_copy.append(dict(final))  # an override may have passed on another dictionary
+        final.clear()
+        afterwards.enter_context(_WithoutOperators())
 
-    with module._register_load_state_dict_pre_hook(stop), suppress(_ReadyToCopy):
-        module._load_from_state_dict(state, prefix, versions, True, [], [], errors)
-        return False
+    try:
+        with module._register_load_state_dict_pre_hook(intercept), ExitStack() as afterwards:
+            module._load_from_state_dict(state, prefix, versions, True, [], [], errors)
+        is_honoured = bool(to_copy)
+    except Exception:
+        if not to_copy:
+            raise
+        is_honoured = False  # what follows the copying needs the weights, which are not there yet
     if errors:
         raise CheckpointError(f"{type(module).__name__} {prefix[:-1]!r} refuses the checkpoint: {errors[0]}")
-    return True
+    if to_copy:
+        state.clear()
+        state.update(to_copy[0])
+    return is_honoured
 
 
 def _view_of(tensor: torch.Tensor) -> View:

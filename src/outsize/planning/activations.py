@@ -3,11 +3,20 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from outsize.planning.inventory import Role, Weight
+
+# For each logit, `generate` holds float32 copies and, to sample, sorted values and indices, in a ragged heap.
+_CHOOSING_BYTES = 56
+
+
+class Need(NamedTuple):
+    tokens: int
+    likely: int
+    certain: int  # at the very end of the call, past the last weight, where nothing measures it
 
 
 @dataclass(frozen=True)
@@ -16,7 +25,8 @@ class Activations:
 
     working: int = 0  # alive inside one block
     cache: int = 0  # keys and values, over all layers
-    logits: int = 0
+    vocabulary: int = 0  # of a model that gives logits
+    itemsize: int = 4
     attention: int = 0  # per pair of tokens
     width: int = 1
     feature_sizes: frozenset[int] = frozenset()
@@ -45,7 +55,8 @@ class Activations:
             # A gated MLP holds three of its widest tensors; norms and residuals hold a few in float32.
             working=4 * widest * itemsize + 6 * width * 4,
             cache=2 * cached_heads * head_size * itemsize if generates else 0,
-            logits=vocabulary * itemsize if generates else 0,
+            vocabulary=vocabulary if generates else 0,
+            itemsize=itemsize,
             attention=3 * 4 * heads if getattr(config, "_attn_implementation", None) == "eager" else 0,
             width=width,
             feature_sizes=frozenset(sizes),
@@ -53,10 +64,10 @@ class Activations:
         )
 
     def for_prompt(self, tokens: int) -> int:
-        return tokens * (self.working + self.cache + tokens * self.attention) + self.logits
+        return tokens * (self.working + self.cache + tokens * self.attention) + self.vocabulary * _CHOOSING_BYTES
 
-    def for_call(self, args: Sequence[Any], kwargs: dict[str, Any], cache_share: float) -> tuple[int, int]:
-        """The number of tokens in a call, and the bytes that it will allocate on a device with this share of layers."""
+    def for_call(self, args: Sequence[Any], kwargs: dict[str, Any], cache_share: float) -> Need:
+        """What a call will allocate on a device that has this share of the layers."""
         inputs = [
             *args[:1],
             *(value for name, value in kwargs.items() if "mask" not in name and "position" not in name),
@@ -65,10 +76,14 @@ class Activations:
         tokens, batch = max(((self._tokens(tensor), len(tensor)) for tensor in tensors), default=(0, 1))
         kept = kwargs.get("logits_to_keep")
         logit_rows = batch * kept if isinstance(kept, int) and kept else self._predictions(kwargs, tokens)
-        if kwargs.get("labels") is not None:  # the loss takes them to float32, and their log-softmax
-            logit_rows *= 5
+        labels = kwargs.get("labels")
+        # A loss keeps the logits, a float32 copy of narrower ones, and their log-softmax.
+        loss = labels.numel() * (8 + self.itemsize % 4) if isinstance(labels, torch.Tensor) else 0
+        choosing = batch * _CHOOSING_BYTES if "logits_to_keep" in kwargs or "past_key_values" in kwargs else 0
+        logits = self.vocabulary * max(logit_rows * self.itemsize + choosing, loss)
         cache = 0 if kwargs.get("use_cache") is False else int(self.cache * cache_share)
-        return tokens, tokens * (self.working + cache + tokens // batch * self.attention) + logit_rows * self.logits
+        blocks = tokens * (self.working + cache + tokens // batch * self.attention)
+        return Need(tokens, blocks + logits, self.vocabulary * loss)
 
     def _predictions(self, kwargs: dict[str, Any], tokens: int) -> int:
         """Sounds, images and an encoder's text get no logits of their own."""

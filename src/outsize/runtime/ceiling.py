@@ -6,6 +6,7 @@ import torch
 
 from outsize.accelerator import Device
 from outsize.errors import BudgetError
+from outsize.planning.activations import Need
 from outsize.planning.budget import MiB
 from outsize.planning.plan import Plan
 from outsize.planning.sizes import format_size
@@ -44,7 +45,8 @@ class Ceiling:
         self._next_measurement = 0.0
         self.peak = residents.nbytes
 
-    def begin_call(self, tokens: int, carried: int, estimate: int) -> None:
+    def begin_call(self, need: Need, carried: int) -> None:
+        tokens, estimate, certain = need
         if tokens >= self._tokens:  # what the last call really took is a better guide, if this one is no smaller
             estimate = max(estimate, self._growth)
         self._tokens, self._carried, self._estimate, self._growth = tokens, carried, estimate, 0
@@ -60,6 +62,8 @@ class Ceiling:
                 self._residents.come_back(self._residents.that_fit(self._allowed - needed - margin))
         self._inherited = max(self._measure() - carried, 0)
         self._make_way(self._charged, estimate)
+        if certain and carried + certain > self._threshold:
+            raise self._refusal(needed)
         self._record(self._charged)
 
     def end_call(self) -> None:

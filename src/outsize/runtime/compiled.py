@@ -21,7 +21,7 @@ from outsize.runtime import products, rows
 # These run on the weight where it arrives. Any other operator is compiled as usual, on a copy.
 _RUN_WHOLE = frozenset((*products.PRODUCTS, *rows.PICKERS, aten.convolution.default, aten._grouped_mm.default))
 
-# A weight changes tier in place. With this shortcut, the compiler would not look at it again and would run the old graph.
+# A weight changes tier in place. With this shortcut on, the compiler would miss that and run the old graph.
 torch._dynamo.config.skip_tensor_guards_with_matching_dict_tags = False
 
 _numbers = itertools.count()

@@ -49,7 +49,7 @@ class CallHook(Hook):
     def __init__(self, runtime: Runtime | None = None, root: int = 0) -> None:
         self._runtime = runtime
         self._root = root
-        self._calls: dict[int, tuple[int, bool]] = {}
+        self._calls: dict[int, int] = {}  # each thread's outermost module
 
     def __reduce__(self) -> Any:
         return CallHook, ()  # a copy of the model must not move the original's weights
@@ -59,10 +59,8 @@ class CallHook(Hook):
         if torch.compiler.is_dynamo_compiling():  # the model is being traced as a part of something larger
             return
         thread = threading.get_ident()
-        outer, caches_casts = self._calls.get(thread, (id(module), torch.is_autocast_cache_enabled()))
-        if self._runtime and id(module) in (outer, self._root):
-            self._calls[thread] = id(module), caches_casts
-            torch.set_autocast_cache_enabled(False)  # it would keep a cast copy of every weight
+        if self._runtime and id(module) in (self._calls.get(thread, id(module)), self._root):
+            self._calls[thread] = id(module)
             self._runtime.begin_call(args, kwargs, sys._getframe(1))
 
     @uncompiled
@@ -70,8 +68,8 @@ class CallHook(Hook):
         if torch.compiler.is_dynamo_compiling():
             return
         thread = threading.get_ident()
-        if self._runtime and self._calls.get(thread, (None,))[0] == id(module):
-            torch.set_autocast_cache_enabled(self._calls.pop(thread)[1])
+        if self._runtime and self._calls.get(thread) == id(module):
+            del self._calls[thread]
             self._runtime.end_call()
 
 

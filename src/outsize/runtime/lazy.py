@@ -67,6 +67,8 @@ class LazyWeight(Storageless):
             return compiled.trace(call, ours, written)
         if written:
             return edits.write(call, written)
+        if call.op is aten._to_copy.default:
+            _stop_autocast_caching()
         if (indices := rows.indices_of(call, self)) is not None and self.dtype == self._backing.weight.source.dtype:
             return self._look_up(call, indices)
         if len(ours) == 1:
@@ -174,6 +176,13 @@ class LazyWeight(Storageless):
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"LazyWeight({self._name}, size={tuple(self.shape)}, dtype={self.dtype}, device='{self.device}')"
+
+
+def _stop_autocast_caching() -> None:
+    """Autocast would keep a cast copy of every weight. It puts the setting back when its context ends."""
+    torch.autocast_increment_nesting()
+    if torch.autocast_decrement_nesting():
+        torch.set_autocast_cache_enabled(False)
 
 
 def _run_as_parameter(run: Callable[[torch.Tensor], T], real: torch.Tensor) -> T:

@@ -96,10 +96,10 @@ class Runtime:
             self._forget_interrupted_calls()
             carried, needs = carried_bytes((*args, *kwargs.values())), {}
             for device, ceiling in self._ceilings.items():
-                tokens, estimate = self.plan.activations.for_call(args, kwargs, self._share_of_layers[device])
+                need = self.plan.activations.for_call(args, kwargs, self._share_of_layers[device])
                 own = carried.get(torch_device(device), 0)
-                ceiling.begin_call(tokens, own + sum(call.needs[device] for call in self._calls.values()), estimate)
-                needs[device] = own + estimate
+                ceiling.begin_call(need, own + sum(call.needs[device] for call in self._calls.values()))
+                needs[device] = own + need.likely
             self._calls[threading.get_ident()] = _OpenCall(id(frame), needs)
 
     def end_call(self) -> None:
