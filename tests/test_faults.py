@@ -201,8 +201,10 @@ def seconds_for(work):
 
 
 @pytest.fixture
-def quiet_finalizers(monkeypatch):
+def quiet_finalizers(monkeypatch, request):
     """pytest would keep an interrupt that strikes a finalizer, and with it every frame and the model."""
+    if request.config.getoption("device") == "sim":
+        pytest.skip("torch leaks the frames of an interrupt that strikes a kernel written in Python")
     monkeypatch.setattr(sys, "unraisablehook", lambda unraisable: None)
 
 

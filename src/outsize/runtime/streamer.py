@@ -121,7 +121,7 @@ class Streamer:
                 self.close()
                 raise
             if self._to_cache and self.traffic.bytes_read > self._bytes_before_caching:
-                fill_in_background(self._to_cache, self._stop_caching)
+                fill_in_background(self._to_cache, self._stop_caching, for_mapping=self._staging["cpu"].window > 0)
                 self._to_cache = []
         return result
 

@@ -1,4 +1,8 @@
-"""Fills the page cache where RAM has room. Direct reads leave nothing there, so spare RAM would never help."""
+"""Puts streamed weights in the page cache, in huge pages, where RAM has room.
+
+Direct reads leave nothing there, so spare RAM would otherwise never help. And mapping small pages for every call costs
+as much as the arithmetic on them.
+"""
 
 import logging
 import mmap
@@ -13,45 +17,52 @@ from outsize.transfer.memory import HUGE_PAGE, MADV_HUGEPAGE
 from outsize.transfer.page_cache import PageCache
 
 _MADV_POPULATE_READ = 22
+_MADV_COLLAPSE = 25
 _STEP = 2 * HUGE_PAGE
 _SHARE_OF_FREE_RAM = 0.8
 _logger = logging.getLogger(__name__)
 
 
-def fill_in_background(ranges: Sequence[FileRange], stop: threading.Event) -> None:
-    threading.Thread(target=_fill, args=(ranges, stop), name="outsize-cache", daemon=True).start()
+def fill_in_background(ranges: Sequence[FileRange], stop: threading.Event, *, for_mapping: bool) -> None:
+    threading.Thread(target=_fill, args=(ranges, stop, for_mapping), name="outsize-cache", daemon=True).start()
 
 
-def _fill(ranges: Sequence[FileRange], stop: threading.Event) -> None:
+def _fill(ranges: Sequence[FileRange], stop: threading.Event, for_mapping: bool) -> None:
     # With room for only a part, take an even spread, so that the disk keeps working while cached weights are used.
     share = _SHARE_OF_FREE_RAM * available_host_memory() / max(sum(part.nbytes for part in ranges), 1)
     cache, credit = PageCache(), 0.0
-    first: FileRange | None = None
+    cached: list[FileRange] = []
     with suppress(CheckpointError):  # the next real read reports it, in the caller's thread
         for part in ranges:
             credit += part.nbytes * share
             if credit < part.nbytes:
                 continue
             credit -= part.nbytes
-            if first and not cache.holds(first.file, first.offset, first.nbytes):
+            if cached and not _holds(cache, cached[0]):
                 _logger.debug("The kernel is taking cached weights back, so the page cache is left alone.")
                 return
-            if not cache.holds(part.file, part.offset, part.nbytes) and not _populate(cache, part, stop):
+            if not _holds(cache, part) and not _advise(cache, part, _MADV_POPULATE_READ, stop):
                 return
-            first = first or part
+            cached.append(part)
+        # What a download or another program left there is in small pages. Not every kernel can join them.
+        for part in cached if for_mapping else ():
+            if _holds(cache, part):
+                _advise(cache, part, _MADV_COLLAPSE, stop)
 
 
-def _populate(cache: PageCache, part: FileRange, stop: threading.Event) -> bool:
-    # Through a mapping, because that way the cache takes huge pages, which later map almost for free.
-    mapping = cache.mapping(part.file)
+def _holds(cache: PageCache, part: FileRange) -> bool:
+    return cache.holds(part.file, part.offset, part.nbytes)
+
+
+def _advise(cache: PageCache, part: FileRange, advice: int, stop: threading.Event) -> bool:
+    """A step at a time, since mapped pages count against the budget. Returns whether any step worked."""
+    mapping = None if stop.is_set() else cache.mapping(part.file)
     if mapping is None:
         return False
     mapping.advise(0, part.file.size, MADV_HUGEPAGE)
     mapping.advise(0, part.file.size, mmap.MADV_RANDOM)
-    end = part.offset + part.nbytes
+    end, worked = part.offset + part.nbytes, False
     for offset in range(part.offset & -HUGE_PAGE, end, _STEP):
-        populated = not stop.is_set() and mapping.advise(offset, min(_STEP, end - offset), _MADV_POPULATE_READ)
+        worked |= not stop.is_set() and mapping.advise(offset, min(_STEP, end - offset), advice)
         mapping.release(offset, min(_STEP, end - offset))
-        if not populated:
-            return False
-    return True
+    return worked
