@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 TORCH := torch==2.13.0
 
-.PHONY: test sweep test-gpu lint demo bench bench-large bench-gpu
+.PHONY: test sweep test-gpu lint demo bench bench-large bench-gpu bench-scale
 
 test: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest $(ARGS)
@@ -27,8 +27,11 @@ demo: $(VENV)/.installed-transformers
 bench: $(VENV)/.installed-bench
 	$(BIN)/python -m benchmarks.cpu $(ARGS)
 
+bench-scale: $(VENV)/.installed-bench
+	$(BIN)/python -m benchmarks.scale
+
 bench-large: $(VENV)/.installed-bench
-	$(BIN)/python -m benchmarks.cpu large
+	$(BIN)/python -m benchmarks.cpu large $(ARGS)
 
 bench-gpu: $(VENV)/.installed-bench
 	$(BIN)/python -m benchmarks.gpu $(ARGS)
