@@ -33,6 +33,11 @@ def decode(new_tokens: int) -> tuple[Workload, ...]:
     return (Workload("decode", new_tokens),)
 
 
+def decode_twice(new_tokens: int) -> tuple[Workload, ...]:
+    """Attention kernels may be set up anew for each length. The second call meets no new one."""
+    return Workload("first", new_tokens), *decode(new_tokens)
+
+
 def peaks(workload: str) -> tuple[Ratio, ...]:
     reserved = Ratio("peak GPU reserved over budget", f"outsize.{workload}_gpu_bytes", "limit.gpu_bytes", at_most=1)
     return reserved, host_peak(workload)
@@ -42,7 +47,7 @@ def build_cases(llama: Llama, folder: Path, chosen: list[str]) -> list[Case]:
     gpu, small_host, large_host = (llama.scaled(size * GB) for size in (8, 8, 36))
     # Activations do not shrink with the layers, so a smaller budget needs a shorter prompt.
     prompt = Workload("prompt", new_tokens=1, batch=4, length=llama.scaled(4096), calls=4, use_cache=False)
-    workloads = decode(12) + ((prompt,) if "prompt" in chosen else ())
+    workloads = decode_twice(12) + ((prompt,) if "prompt" in chosen else ())
     # One process gives the reference for every case. Only the load case needs it to start cold.
     loaded = Job("loaded", folder, "cold-start" if "load" in chosen else "warm", workloads, device=GPU)
     whole = replace(loaded, contender="outsize", workloads=decode(12))
@@ -64,13 +69,15 @@ def build_cases(llama: Llama, folder: Path, chosen: list[str]) -> list[Case]:
             (
                 loaded,
                 in_ram,
-                replace(in_ram, contender="groups", workloads=decode(8)),
-                replace(in_ram, contender="accelerate", workloads=decode(4)),
+                replace(in_ram, contender="groups", workloads=decode_twice(8)),
+                replace(in_ram, contender="accelerate", workloads=decode_twice(3)),
             ),
             (
                 Ratio("share of a pinned copy's speed", "outsize.decode_copy_rate", "limit.link_rate", at_least=0.9),
                 speedup("per token", "decode_seconds", "accelerate", 4),
                 speedup("per token", "decode_seconds", "groups", 1),
+                Ratio("share of a pinned copy's speed, first call", "outsize.first_copy_rate", "limit.link_rate"),
+                speedup("per token, first call", "first_seconds", "groups"),
                 *peaks("decode"),
             ),
             ram_limits,

@@ -99,8 +99,10 @@ def _token_rows(rounds: list[Result]) -> Iterator[Row]:
     """Slow contenders make fewer tokens, so each is compared as far as both go."""
     tokens = {name: steps for result in rounds for name, steps in result.tokens.items()}
     for name in tokens:
-        workload = name.partition(".")[2]
-        reference = next((key for key in (f"loaded.{workload}", f"accelerate.{workload}") if key in tokens), name)
+        owner, _, workload = name.partition(".")
+        # Compiled kernels round differently, so compiled runs are compared with each other.
+        references = ("loaded_compiled",) if owner.endswith("_compiled") else ("loaded", "accelerate")
+        reference = next((key for other in references if (key := f"{other}.{workload}") in tokens), name)
         if reference == name:
             continue
         runs = [result.tokens[name] for result in rounds if name in result.tokens]

@@ -238,7 +238,9 @@ def install():
         stream=on_stream,
         current_stream=lambda device=None: ComputeStream(),
         synchronize=synchronize,
-        cudart=lambda: types.SimpleNamespace(cudaHostRegister=_register, cudaHostUnregister=pinned.pop),
+        cudart=lambda: types.SimpleNamespace(
+            cudaHostRegister=_register, cudaHostUnregister=lambda address: not pinned.pop(address, 0)
+        ),
         get_device_properties=lambda index: types.SimpleNamespace(is_integrated=False),
         mem_get_info=lambda index: (CAPACITY - _allocator(index).reserved, CAPACITY),
         memory_allocated=lambda index: _allocator(index).allocated,

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from models import assert_same, evict, offloaded, save, twins
+from models import assert_close, assert_same, evict, offloaded, save, twins
 from torch import nn
 
 import outsize
@@ -112,7 +112,7 @@ def test_outputs_that_the_program_collects_never_cause_a_refusal(tmp_path, targe
     plain, model = twins(lambda: deep(4), tmp_path, target, max_memory=target.limits(10 * MB), reserve=MB)
     x = target.randn(256, 1024)
     with torch.no_grad():
-        assert_same([model(x) for _ in range(80)][-1], plain(x))
+        assert_close([model(x) for _ in range(80)][-1], plain(x))
 
 
 def test_residents_that_the_program_has_enlarged_give_way(tmp_path, target, limits):

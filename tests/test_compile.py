@@ -22,6 +22,14 @@ def _fresh_compiler(target):
     torch._dynamo.reset()
 
 
+class Doubling:
+    def __init__(self):
+        self.factor = 2
+
+    def before(self, module, args):
+        return args[0] * self.factor
+
+
 def counter(backend="aot_eager"):
     return CompileCounterWithBackend(backend)
 
@@ -62,6 +70,16 @@ def test_any_use_of_a_weight_compiles(tmp_path, target, build):
     x = target.randn(2, 6, WIDTH)
     with torch.no_grad():
         assert_close(torch.compile(model, fullgraph=True)(x), plain(x), 1e-3)
+
+
+def test_a_model_with_hooks_of_its_own_compiles(target):
+    model = nn.Sequential(nn.Linear(WIDTH, WIDTH)).to(target.device)
+    model.register_forward_pre_hook(Doubling().before)
+    x = target.randn(2, WIDTH)
+    with torch.no_grad():
+        expected = model(x)
+        outsize.dispatch(model, device_map="disk")
+        assert_close(torch.compile(model, fullgraph=True, backend="aot_eager")(x), expected)
 
 
 def test_repeated_blocks_share_at_most_two_graphs(tmp_path, target, placement):

@@ -1,6 +1,8 @@
 """The three tiers of one GPU, and models that span two."""
 
+import contextlib
 import gc
+import mmap
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ from torch import nn
 import outsize
 from outsize.planning.budget import GPU_OVERHEAD
 from outsize.transfer.link import Link
+from outsize.transfer.memory import libc
 
 
 def test_weights_come_from_the_host_without_touching_the_disk(tmp_path, gpu):
@@ -56,6 +59,27 @@ def test_a_machine_that_cannot_pin_memory_still_gives_the_same_numbers(tmp_path,
     with pytest.warns(UserWarning, match="cannot be pinned"):
         plain, model = twins(Net, tmp_path, gpu, max_memory=gpu.limits(2_000_000, host=1_500_000), reserve=0)
         assert_same(model(tokens), plain(tokens))
+
+
+@pytest.mark.parametrize("struck", ["cudaHostRegister", "cudaHostUnregister"])
+def test_ctrl_c_never_leaves_freed_pages_pinned(gpu, monkeypatch, struck):
+    if gpu.kind != "sim":
+        pytest.skip("CUDA does not tell what is pinned")
+    import simulated_gpu
+
+    def interrupt(address, *rest):
+        if struck == "cudaHostRegister":
+            simulated_gpu._register(address, *rest)
+        raise KeyboardInterrupt
+
+    runtime = gpu.backend.cudart()
+    setattr(runtime, struck, interrupt)
+    monkeypatch.setattr(gpu.backend, "cudart", lambda: runtime)
+    monkeypatch.setattr("sys.unraisablehook", lambda unraisable: None)
+    with contextlib.suppress(KeyboardInterrupt):
+        outsize.dispatch(Net(), device_map={"": 0, "blocks.0": "cpu"})
+    gc.collect()
+    assert all(libc.madvise(address, size, mmap.MADV_NORMAL) == 0 for address, size in simulated_gpu.pinned.items())
 
 
 def test_deleting_a_model_returns_its_gpu_memory(tmp_path, gpu, placement):

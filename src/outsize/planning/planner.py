@@ -19,6 +19,8 @@ _USUAL_TOKENS = 256
 _FEWEST_TOKENS = 4
 _NUMBER = re.compile("[0-9]+")
 _SMALL_WEIGHT = 64 * 1024
+# The RAM that CUDA's libraries take as they load and generate kernels, in the first calls.
+_CUDA_LIBRARIES = 512 * MiB
 _DEPTH_SHARE = 1 / 3
 # Loading a model that fits on its GPUs has nothing to overlap with, so any ring that keeps the disk busy will do.
 _LOADING = Stream(slot=32 * MiB, indivisible=4096, nbytes=1024 * MiB, preload=0)
@@ -34,6 +36,7 @@ class Planner:
         rooms = {device: max(self._room(device), 0) for device in self.budget.computing}
         devices = split_blocks(weights, rooms, strategy)
         tiers: list[Tier] = list(devices)
+        reserve = {device: self._reserve(self.budget.limits[device]) for device in self.budget.computing}
         staging: dict[Device, Staging] = {}
         for device in self.budget.computing:
             own = [index for index, user in enumerate(devices) if user == device]
@@ -43,10 +46,11 @@ class Planner:
         if self.budget.gpus:
             offloaded = {index: weights[index] for index, tier in enumerate(tiers) if tier == "disk"}
             staging["cpu"] = self._host_staging(list(offloaded.values()), self.budget.limits["cpu"], 0)
+            room = self.budget.limits["cpu"] - staging["cpu"].total
+            reserve["cpu"] = min(_CUDA_LIBRARIES, self.budget.limits["cpu"] // 4, room)
             if self.budget.host_holds_weights:
-                for index in _choose(offloaded, self.budget.limits["cpu"] - staging["cpu"].total, "cpu", None):
+                for index in _choose(offloaded, room - reserve["cpu"], "cpu", None):
                     tiers[index] = "cpu"
-        reserve = {device: self._reserve(self.budget.limits[device]) for device in self.budget.computing}
         return Plan(tuple(map(Assignment, weights, devices, tiers)), self.budget, staging, reserve, self.activations)
 
     def explicit(self, weights: Sequence[Weight], tiers: Sequence[Tier]) -> Plan:

@@ -28,7 +28,11 @@ class Hook:
         raise NotImplementedError
 
     def attach(self, module: nn.Module) -> None:
-        module.register_forward_pre_hook(self.before, with_kwargs=True, prepend=True)
+        # Not `prepend=True`: torch 2.11's compiler takes the hooks of a reordered table for one another.
+        earlier = dict(module._forward_pre_hooks)
+        module._forward_pre_hooks.clear()
+        module.register_forward_pre_hook(self.before, with_kwargs=True)
+        module._forward_pre_hooks.update(earlier)
         module.register_forward_hook(self.after, always_call=True)
 
 

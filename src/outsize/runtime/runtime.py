@@ -49,7 +49,7 @@ class Runtime:
         self.tenants = tenants
         self._streamer = Streamer(plan.staging)
         self._mover = Mover(self._streamer, spill, _weakly(self._make_room))
-        self._host_room = plan.budget.limits["cpu"] - plan.committed("cpu")
+        self._host_room = plan.budget.limits["cpu"] - plan.committed("cpu") - plan.reserve.get("cpu", 0)
         self._guests: set[Tenant] = set()  # residents of a GPU that wait in the host's spare room
         self._calls: dict[int, _OpenCall] = {}  # by thread
         self._ceilings: dict[Device, Ceiling] = {}

@@ -4,7 +4,7 @@ import ctypes
 import mmap
 import os
 import warnings
-from collections.abc import Callable
+import weakref
 from contextlib import suppress
 
 import torch
@@ -24,53 +24,53 @@ _view_memory = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssi
 )
 
 
-class HostBuffer(mmap.mmap):
+# Pinned pages, by address. Were they unmapped while registered, the GPU would read them in place of whatever came to lie
+# there next. So only unregistering lets go of them, and a Ctrl-C or a fork at the wrong moment costs a leak at worst.
+_pinned: dict[int, mmap.mmap] = {}
+
+
+class HostBuffer:
     """Page-aligned memory of an exact size. It lasts as long as any tensor over it."""
 
-    _pinned: tuple[int, int, int] | None = None
-
-    def __new__(cls, nbytes: int) -> "HostBuffer":
-        return super().__new__(cls, -1, nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-
     def __init__(self, nbytes: int) -> None:
+        self._pages = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        self._held_by_tensors = (ctypes.c_char * nbytes).from_buffer(self._pages)
         # The kernel pins each page for a direct read, so small pages cost processor time.
         prefer_huge_pages(self.tensor())
 
     def tensor(self) -> torch.Tensor:
         with torch.inference_mode(False):
-            return torch.frombuffer(self, dtype=torch.uint8)
+            return torch.frombuffer(self._held_by_tensors, dtype=torch.uint8)
 
     def pin(self, gpu: int) -> None:
         """Locks the pages for asynchronous copies. torch's own `pin_memory` would round up to a power of two."""
         backend = accelerator.backend()
         if not hasattr(backend, "cudart"):
             return
-        address = self.tensor().data_ptr()
+        address = ctypes.addressof(self._held_by_tensors)
+        _pinned[address] = self._pages
+        weakref.finalize(self._held_by_tensors, _unpin, address, gpu, os.getpid()).atexit = False
+        self._pages.madvise(_MADV_DONTFORK)  # a fork would copy every pinned page, or move it away from under the GPU
         with backend.device(gpu):
-            status = int(backend.cudart().cudaHostRegister(address, len(self), _PORTABLE))
+            status = int(backend.cudart().cudaHostRegister(address, len(self._pages), _PORTABLE))
         if status:
-            with suppress(RuntimeError):  # CUDA reports the error once more, to whichever kernel comes next
-                torch.ones(1, device=accelerator.torch_device(gpu))
+            _clear_error(gpu)
             warnings.warn(f"RAM cannot be pinned (CUDA error {status}), so copies to the GPU are slower.", stacklevel=1)
-            return
-        self.madvise(_MADV_DONTFORK)  # a fork would copy every pinned page, or move it away from under the GPU
-        self._backend = backend
-        self._pinned = address, gpu, os.getpid()
-
-    def __del__(self, getpid: Callable[[], int] = os.getpid) -> None:
-        if self._pinned is None:
-            return
-        address, gpu, process = self._pinned
-        if process != getpid():
-            _inherited.append(self)
-            return
-        with self._backend.device(gpu):
-            self._backend.synchronize()  # a copy may still be reading
-            self._backend.cudart().cudaHostUnregister(address)
 
 
-# A forked child does not have these pages, and must not unmap whatever it has since put at their address.
-_inherited: list[HostBuffer] = []
+def _unpin(address: int, gpu: int, process: int) -> None:
+    if process == os.getpid():
+        backend = accelerator.backend()
+        backend.synchronize(gpu)  # a copy may still be reading
+        if int(backend.cudart().cudaHostUnregister(address)):
+            _clear_error(gpu)
+        del _pinned[address]
+
+
+def _clear_error(gpu: int) -> None:
+    """CUDA reports a failure once more, to whichever kernel comes next."""
+    with suppress(RuntimeError):
+        torch.ones(1, device=accelerator.torch_device(gpu))
 
 
 def view_bytes(address: int, nbytes: int) -> memoryview:
