@@ -24,8 +24,8 @@ _view_memory = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssi
 )
 
 
-# Pinned pages, by address. Were they unmapped while registered, the GPU would read them in place of whatever came to lie
-# there next. So only unregistering lets go of them, and a Ctrl-C or a fork at the wrong moment costs a leak at worst.
+# Pinned pages, by address. Were they unmapped while registered, the GPU would read them in place of whatever came
+# to lie there next. So only unregistering lets go of them, and a badly timed Ctrl-C or fork costs a leak at worst.
 _pinned: dict[int, mmap.mmap] = {}
 
 
