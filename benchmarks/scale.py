@@ -86,7 +86,8 @@ def call_often(folder: Path, calls: int) -> Iterator[Result]:
 
     save_model(build(), str(folder / "small.safetensors"))
     model = outsize.load(build(), folder / "small.safetensors", device_map="disk")
-    before, after = use_after(500), use_after(calls)
+    # Buffers are touched on first use, which for some reader thread may be thousands of calls in.
+    before, after = use_after(calls), use_after(calls)
     yield Result({f"outsize.more_{name}": after[name] - before[name] for name in GROWTH})
 
 
