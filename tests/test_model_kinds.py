@@ -1,5 +1,7 @@
 """Ways of building a model that other offloaders stumble over."""
 
+import contextlib
+
 import pytest
 import torch
 from models import WIDTH, assert_same, offloaded, twins
@@ -115,3 +117,38 @@ def test_loading_code_that_works_on_the_loaded_weights_is_never_skipped_in_silen
     with pytest.raises(outsize.CheckpointError, match=r"Rescaling\._load_from_state_dict"):
         outsize.load(model, tmp_path)
     assert_same(model.weight, before)
+
+
+class KeepsViews(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = linear()
+        self.transposed = self.layer.weight.T
+        self.parts = [self.layer.weight.data[3:5], self.layer.weight]
+
+    def forward(self, x):
+        return x @ self.transposed + self.parts[0].sum(0) + self.parts[1][0]
+
+
+@pytest.mark.parametrize("built_empty", [True, False])
+def test_a_view_kept_since_construction_follows_its_weight(tmp_path, built_empty):
+    plain = KeepsViews()
+    save_file(plain.state_dict(), tmp_path / "w.safetensors")
+    with outsize.init_empty_weights() if built_empty else contextlib.nullcontext():
+        model = KeepsViews()
+    outsize.load(model, tmp_path, device_map="disk", max_memory={"cpu": "1GB"})
+    x = torch.randn(3, WIDTH)
+    for _ in range(2):
+        model(x).sum().backward(), plain(x).sum().backward()
+        assert_same((model(x), model.layer.weight.grad), (plain(x), plain.layer.weight.grad))
+        outsize.dispatch(model, device_map="cpu")
+
+
+def test_torch_save_cannot_destroy_the_file_that_a_model_streams_from(tmp_path):
+    plain, path = linear(), tmp_path / "model.pt"
+    torch.save(plain.state_dict(), path)
+    model = outsize.load(linear(), path, device_map="disk")
+    with pytest.raises(outsize.CheckpointError, match="cannot be overwritten"):
+        torch.save(model.state_dict(), path)
+    torch.save(outsize.dispatch(model, device_map="cpu").state_dict(), path)
+    assert_same(outsize.dispatch(model, device_map="disk").state_dict(), plain.state_dict())

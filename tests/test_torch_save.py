@@ -27,6 +27,8 @@ import outsize
 from outsize.checkpoint import pickled
 from outsize.checkpoint.folder import open_checkpoint
 from outsize.checkpoint.header import DTYPES
+from outsize.checkpoint.stored import StoredTensor
+from outsize.checkpoint.unpickler import Unpickler
 from outsize.integrations.hub import Repository
 
 FORMATS = {"zip": {}, "legacy": {"_use_new_zipfile_serialization": False}, "protocol 4": {"pickle_protocol": 4}}
@@ -289,3 +291,17 @@ def test_planning_downloads_no_bin_file_and_loading_does(tmp_path, monkeypatch):
     assert not fetched
     assert repository.open("model.safetensors").keys() == plain.state_dict().keys()
     assert repository.describe("model.safetensors").keys() == plain.state_dict().keys()
+
+
+def test_a_small_pickle_cannot_have_one_list_copied_without_end():
+    pairs = pickle.dumps([(str(index), 0) for index in range(1000)], 2)[2:-1]
+    again = b"ccollections\nOrderedDict\nh\x00\x85R"
+    copies = Unpickler(io.BytesIO(b"(" + pairs + again * 1000 + b"t.")).load()
+    assert sum(map(len, copies)) == 1000
+    with pytest.raises(pickle.UnpicklingError, match="too many arguments"):
+        Unpickler(io.BytesIO(b"cbuiltins\nset\n(" + b"N" * 1000 + b"tR.")).load()
+
+
+def test_a_tensor_that_claims_countless_rows_costs_nothing_to_cast(tmp_path):
+    torch.save({"w": torch.zeros(1, dtype=torch.half).expand(10**7, 2**15)}, tmp_path / "w.pt")
+    assert len(StoredTensor.of(open_checkpoint(tmp_path / "w.pt")["w"]).float().recipe.source.segments) == 1

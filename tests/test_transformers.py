@@ -213,6 +213,21 @@ def test_a_loss_whose_logits_cannot_fit_is_refused_before_the_call(tmp_path):
     assert model(tokens[:, :20], labels=tokens[:, :20]).loss.isfinite()
 
 
+def test_keys_saved_from_a_compiled_model_load(tmp_path):
+    plain = saved(tmp_path).from_pretrained(tmp_path)
+    state = {f"_orig_mod.{name}": value for name, value in load_file(tmp_path / "model.safetensors").items()}
+    save_file(state, tmp_path / "model.wrapped.safetensors")
+    assert_same(outsize.from_pretrained(tmp_path, variant="wrapped", device_map="cpu").state_dict(), plain.state_dict())
+
+
+def test_an_adapter_that_transformers_would_apply_is_not_ignored(tmp_path, monkeypatch):
+    saved(tmp_path)
+    (tmp_path / "adapter_config.json").write_text("{}")
+    monkeypatch.setattr("transformers.utils.import_utils.is_peft_available", lambda: True)
+    with pytest.raises(outsize.CheckpointError, match="holds an adapter"):
+        outsize.from_pretrained(tmp_path)
+
+
 def test_saving_an_offloaded_model_is_refused_and_harms_no_file(tmp_path):
     saved(tmp_path, max_shard_size="1MB")
     before = {path: path.read_bytes() for path in tmp_path.glob("model*")}

@@ -25,6 +25,8 @@ from outsize.planning.plan import Plan
 from outsize.planning.planner import Planner
 from outsize.runtime.boundaries import find_boundaries
 from outsize.runtime.hooks import CallHook, PreloadHook, remove_hooks
+from outsize.runtime.kept_views import find_kept_views
+from outsize.runtime.overwriting import guard_torch_save
 from outsize.runtime.recurrent import settle_recurrent
 from outsize.runtime.residency import Tenant, rebind, recipe_of
 from outsize.runtime.runtime import Runtime
@@ -60,6 +62,7 @@ def place(model: nn.Module, options: Options, stored: Mapping[int, View], dtypes
     plan = make_plan(model, inventory, options)
     boundaries = find_boundaries(model, plan)
 
+    kept_views = find_kept_views(model, [tensor for _, tensor in inventory])
     origins = _release(model)
     modules = dict(model.named_modules(remove_duplicate=False))
     tenants = []
@@ -69,7 +72,11 @@ def place(model: nn.Module, options: Options, stored: Mapping[int, View], dtypes
         )
         tenants.append(Tenant(weight, device, tier, weakref.ref(modules[owner_of(weight.names[0])]), origin))
     runtime = _runtimes[model] = Runtime(plan, tenants, Spill(options.offload_dir))
-    runtime.settle([tensor for _, tensor in inventory])
+    try:
+        runtime.settle([tensor for _, tensor in inventory])
+    finally:
+        for view in kept_views:
+            view.renew()
     return_free_pages()
     for module in model.modules():
         settle_recurrent(module)
@@ -77,6 +84,7 @@ def place(model: nn.Module, options: Options, stored: Mapping[int, View], dtypes
     for name in {weight.preloaded_by for weight, device, tier in plan.assignments if tier != device} - {None}:
         PreloadHook().attach(modules[name or ""])
     if plan.streamed_bytes:
+        guard_torch_save()
         hook = CallHook(runtime, id(model))
         for module in entry_points(model):
             hook.attach(module)

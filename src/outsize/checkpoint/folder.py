@@ -54,9 +54,11 @@ def read_index(path: Path) -> dict[str, list[str]]:
     shards: dict[str, list[str]] = {}
     for name, shard in weight_map.items():
         shards.setdefault(shard, []).append(name)
-    for shard in shards:
+    files: dict[str, list[str]] = {}
+    for shard, names in shards.items():
         require_inside_folder(shard, named_by=str(path))
-    return shards
+        files.setdefault(str(PurePosixPath(shard)), []).extend(names)  # one file, however it is spelled
+    return files
 
 
 def require_inside_folder(name: str, named_by: str) -> None:

@@ -24,7 +24,7 @@ def match(model: nn.Module, checkpoint: Checkpoint, *, strict: bool) -> dict[int
     Once the checkpoint is known to match, this also gives modules their extra state.
     """
     expected, stateful = _expected(model)
-    checkpoint, skipped = converted(model, *_unwrapped(checkpoint, expected))
+    checkpoint, skipped = converted(model, *unwrapped(checkpoint, expected))
     present = _present(model, expected, checkpoint)
     _require_shapes(present, checkpoint)
     found = {id(tensor): _laid_out_like(tensor, checkpoint[name]) for name, tensor in present.items()}
@@ -106,7 +106,7 @@ def _laid_out_like(tensor: torch.Tensor, view: View) -> View:
     return View(join([View(view.source, view.layout.in_order_of(wanted))], 0), wanted.at(0))
 
 
-def _unwrapped(checkpoint: Checkpoint, expected: Collection[str]) -> tuple[Checkpoint, dict[str, Any]]:
+def unwrapped(checkpoint: Checkpoint, expected: Collection[str]) -> tuple[Checkpoint, dict[str, Any]]:
     """Drops the prefixes that DistributedDataParallel and torch.compile add, from keys and module versions."""
     metadata = getattr(checkpoint, "_metadata", None)
     metadata = metadata if isinstance(metadata, dict) else {}

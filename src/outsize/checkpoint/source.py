@@ -277,7 +277,7 @@ def join(parts: Sequence[View], dim: int) -> Source:
     parts = [part for part in parts if part.layout.numel]
     if dim == 0 or len(parts) <= 1:
         return Source(dtype, (segment for part in parts for segment in _flatten(part)))
-    if all(_run_bytes(part, dim) >= SHORTEST_RUN_BYTES for part in parts):
+    if all(_has_long_runs(part, dim) for part in parts):
         rows = (_join_row(parts, dim, row) for row in range(parts[0].layout.shape[0]))
         return Source(dtype, (segment for row in rows for segment in row.segments))
     return Source(dtype, [Gathered(tuple(parts), dim)])
@@ -304,15 +304,17 @@ def _join_row(parts: Sequence[View], dim: int, row: int) -> Source:
     return join([View(part.source, part.layout.row(row)) for part in parts], max(dim - 1, 0))
 
 
-def _run_bytes(view: View, dim: int) -> int:
-    return prod(view.layout.shape[dim:]) * view.source.dtype.itemsize
+def _has_long_runs(view: View, dim: int) -> bool:
+    """Rows that repeat do not count: a small file can claim any number of them."""
+    run_bytes = prod(view.layout.shape[dim:]) * view.source.dtype.itemsize
+    return run_bytes >= SHORTEST_RUN_BYTES and view.layout.numel <= view.layout.extent
 
 
 def _flatten(view: View) -> Sequence[Segment]:
     layout = view.layout
     if layout.is_contiguous:
         return view.compact().source.segments
-    if layout.outer_dim == 0 and _run_bytes(view, 1) >= SHORTEST_RUN_BYTES:
+    if layout.outer_dim == 0 and _has_long_runs(view, 1):
         return [segment for row in range(layout.shape[0]) for segment in _join_row([view], 0, row).segments]
     return [Gathered((view,), 0)]
 

@@ -7,7 +7,7 @@ was packed again, and has none for the legacy format; and it lets a file allocat
 
 import pickle
 import pickletools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sized
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -72,6 +72,14 @@ def _typed(
     return Record(storage, offset, shape, stride, dtype, flags)
 
 
+def _ordered_dictionary(items: Any = None) -> Dictionary:
+    """Only Python 2 passed the items. Their list is used up, or a small file could have it copied without end."""
+    dictionary = Dictionary(items or ())
+    if items:
+        list.clear(items)
+    return dictionary
+
+
 def _parameter(data: Any, *rest: Any) -> Any:
     return data
 
@@ -81,8 +89,20 @@ def _with_attributes(rebuild: Any, kind: Any, args: Any, attributes: Any) -> Any
 
 
 _IGNORED = {
-    "__builtin__": ("set", "frozenset", "bytearray", "bytes", "complex", "slice", "list", "dict", "long", "float"),
-    "builtins": ("set", "frozenset", "bytearray", "bytes", "complex", "slice", "list", "dict", "int", "float"),
+    "__builtin__": (
+        "set",
+        "frozenset",
+        "bytearray",
+        "bytes",
+        "complex",
+        "slice",
+        "list",
+        "dict",
+        "long",
+        "float",
+        "xrange",
+    ),
+    "builtins": ("set", "frozenset", "bytearray", "bytes", "complex", "slice", "list", "dict", "int", "float", "range"),
     "_codecs": ("encode",),
     "argparse": ("Namespace",),
     "collections": ("Counter", "defaultdict", "deque"),
@@ -99,7 +119,7 @@ _STAND_INS: dict[str, Any] = {
     **{f"torch.{name}": dtype for name, dtype in vars(torch).items() if isinstance(dtype, torch.dtype)},
     **{f"torch.{name}": dtype for dtype, name in torch.storage._dtype_to_storage_type_map().items()},
     "torch.storage.UntypedStorage": torch.uint8,
-    "collections.OrderedDict": Dictionary,
+    "collections.OrderedDict": _ordered_dictionary,
     "torch._utils._rebuild_tensor": _tensor,
     "torch._utils._rebuild_tensor_v2": _tensor,
     "torch._utils._rebuild_tensor_v3": _typed,
@@ -109,11 +129,23 @@ _STAND_INS: dict[str, Any] = {
     "torch._tensor._rebuild_from_type_v2": _with_attributes,
 }
 # These hash their items, allocate a size that the file states, or find a class without asking `find_class`.
-_REFUSED = ("DICT", "FROZENSET", "BYTEARRAY8", "EXT1", "EXT2", "EXT4")
+_REFUSED = ("DICT", "FROZENSET", "BYTEARRAY8", "EXT1", "EXT2", "EXT4", "NEWOBJ_EX")
+_MOST_ARGUMENTS = 256
 
 
 def _refuse(unpickler: Any) -> None:
     raise pickle.UnpicklingError("an instruction that torch.save does not write")
+
+
+def _with_few_arguments(instruction: Callable[[Any], None]) -> Callable[[Any], None]:
+    """A file can pass one long tuple again and again, for a few bytes each time."""
+
+    def checked(unpickler: Any) -> None:
+        if isinstance(unpickler.stack[-1], Sized) and len(unpickler.stack[-1]) > _MOST_ARGUMENTS:
+            raise pickle.UnpicklingError("a call with too many arguments")
+        instruction(unpickler)
+
+    return checked
 
 
 def _build(unpickler: Any) -> None:
@@ -130,6 +162,10 @@ class Unpickler(pickle._Unpickler):
         **dict.fromkeys(range(256), _refuse),
         **pickle._Unpickler.dispatch,
         **{ord(opcode.code): _refuse for opcode in pickletools.opcodes if opcode.name in _REFUSED},
+        **{
+            code[0]: _with_few_arguments(pickle._Unpickler.dispatch[code[0]])
+            for code in (pickle.REDUCE, pickle.NEWOBJ, pickle.BINPERSID)
+        },
         pickle.BUILD[0]: _build,
         pickle.EMPTY_DICT[0]: lambda unpickler: unpickler.append(Dictionary()),
         pickle.EMPTY_SET[0]: lambda unpickler: unpickler.append(_Ignored()),

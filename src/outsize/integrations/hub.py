@@ -79,6 +79,10 @@ class Repository:
             headers = pool.map(self._remote_header, read_index(index) if index else [filename])
             return {name: _zeros(info) for header in headers for name, info in header.tensors.items()}
 
+    def holds(self, filename: str) -> bool:
+        with self._hub_errors():
+            return self._find(filename) is not None
+
     def _formats(self, filename: str) -> list[str]:
         """A name that the config gives has no counterpart."""
         standard = re.fullmatch(r"model(\..+)?\.safetensors", filename)

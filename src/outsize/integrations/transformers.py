@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from outsize.checkpoint.folder import Checkpoint
+from outsize.checkpoint.matching import unwrapped
 from outsize.checkpoint.stored import StoredTensor
 from outsize.errors import CheckpointError, OutsizeError
 from outsize.integrations import quantized
@@ -19,6 +20,7 @@ try:
     import transformers
     from transformers.dynamic_module_utils import get_class_from_dynamic_module
     from transformers.models.auto.auto_factory import add_generation_mixin_to_remote_model
+    from transformers.utils import import_utils
 except ImportError as error:
     raise OutsizeError("Loading a model by name needs transformers: install outsize[transformers].") from error
 
@@ -57,6 +59,12 @@ def build(
     default_name = f"model.{variant}.safetensors" if variant else "model.safetensors"
     filename = getattr(config, "transformers_weights", None) or default_name
     checkpoint = repository.open(filename) if download else repository.describe(filename)
+    checkpoint, _ = unwrapped(checkpoint, ())
+    if import_utils.is_peft_available() and repository.holds("adapter_config.json"):  # transformers would apply it
+        raise CheckpointError(
+            f"{repository.name!r} holds an adapter, which Outsize does not apply. Load the base model from a folder "
+            "of its own, then the adapter with PeftModel.from_pretrained."
+        )
     if download and model_class.can_generate() and for_loader.get("generation_config") is None:
         for_loader["generation_config"] = _read_generation_config(repository, settings)
 

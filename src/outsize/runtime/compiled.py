@@ -52,6 +52,10 @@ def backing_of(handle: torch.Tensor) -> Any:
         ) from None
 
 
+def live_backings() -> list[Any]:
+    return list(_backings.values())
+
+
 def is_inside_graph() -> bool:
     """A running graph holds the addresses of its resident weights, so they must stay where they are."""
     return getattr(_local, "inside", False)

@@ -14,6 +14,7 @@ from outsize.checkpoint.source import BUFFERED, Source, View
 from outsize.checkpoint.spill import Spill
 from outsize.checkpoint.storageless import Storageless, become, flatten
 from outsize.checkpoint.stored import StoredTensor
+from outsize.errors import CheckpointError
 from outsize.planning.inventory import Weight
 from outsize.planning.options import Tier
 from outsize.runtime.lazy import Backing, LazyWeight
@@ -92,7 +93,10 @@ class Mover:
         if origin.layout != layout or origin.source.dtype != elements.dtype:
             return False
         for start, piece in origin.source.pieces(BUFFERED.nbytes):
-            stored = self._streamer.transfer.read_now(piece)
+            try:
+                stored = self._streamer.transfer.read_now(piece)
+            except CheckpointError:  # a resident weight does not need its file
+                return False
             if not torch.equal(_words(stored), _words(elements[start : start + piece.numel].cpu())):
                 return False
         return True

@@ -52,9 +52,8 @@ class Streamer:
         self._routes: dict[tuple[Offloaded, Layout, torch.dtype], Route] = {}
         self._to_cache: list[FileRange] = []
         self._bytes_before_caching = 0
-        self._stop_caching = threading.Event()
+        self._stop_caching: Callable[[], object] = lambda: None
         self._open: tuple[Transfer, Prefetcher, Callable[[], object]] | None = None
-        weakref.finalize(self, self._stop_caching.set)
 
     @property
     def transfer(self) -> Transfer:
@@ -71,7 +70,8 @@ class Streamer:
                 opened[2]()
 
     def retire(self) -> None:
-        self._stop_caching.set()
+        self._to_cache = []
+        self._stop_caching()
         self.expect([])
         self.close()
 
@@ -121,8 +121,9 @@ class Streamer:
                 self.close()
                 raise
             if self._to_cache and self.traffic.bytes_read > self._bytes_before_caching:
-                fill_in_background(self._to_cache, self._stop_caching, for_mapping=self._staging["cpu"].window > 0)
-                self._to_cache = []
+                ranges, self._to_cache = self._to_cache, []
+                stop = fill_in_background(ranges, for_mapping=self._staging["cpu"].window > 0)
+                self._stop_caching = weakref.finalize(self, stop)
         return result
 
     def copy_to(self, out: torch.Tensor, weight: Offloaded, layout: Layout) -> torch.Tensor:

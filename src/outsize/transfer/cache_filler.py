@@ -7,7 +7,7 @@ as much as the arithmetic on them.
 import logging
 import mmap
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from outsize.checkpoint.source import FileRange
@@ -19,12 +19,23 @@ from outsize.transfer.page_cache import PageCache
 _MADV_POPULATE_READ = 22
 _MADV_COLLAPSE = 25
 _STEP = 2 * HUGE_PAGE
+_LONGEST_STEP_SECONDS = 5
 _SHARE_OF_FREE_RAM = 0.8
 _logger = logging.getLogger(__name__)
 
 
-def fill_in_background(ranges: Sequence[FileRange], stop: threading.Event, *, for_mapping: bool) -> None:
-    threading.Thread(target=_fill, args=(ranges, stop, for_mapping), name="outsize-cache", daemon=True).start()
+def fill_in_background(ranges: Sequence[FileRange], *, for_mapping: bool) -> Callable[[], None]:
+    """Returns the function that ends the work, after which nothing here refers to the files."""
+    stop = threading.Event()
+    thread = threading.Thread(target=_fill, args=(ranges, stop, for_mapping), name="outsize-cache", daemon=True)
+    thread.start()
+
+    def end() -> None:
+        stop.set()
+        if thread is not threading.current_thread():  # the garbage collector may run on it
+            thread.join(_LONGEST_STEP_SECONDS)
+
+    return end
 
 
 def _fill(ranges: Sequence[FileRange], stop: threading.Event, for_mapping: bool) -> None:
