@@ -79,6 +79,7 @@ def call_often(folder: Path, calls: int) -> Iterator[Result]:
             for index in range(count):
                 model(torch.randint(5000, (1, 1 + index % 16)))
         gc.collect()
+        time.sleep(0.5)  # Reads for the next call hold a descriptor each while they run.
         process = psutil.Process()
         memory = process.memory_info()
         own = memory.rss - memory.shared  # mapped weights come and go, inside their window
