@@ -236,6 +236,12 @@ class View(NamedTuple):
     source: Source
     layout: Layout
 
+    @staticmethod
+    def zeros(shape: tuple[int, ...], dtype: torch.dtype | None) -> "View":
+        """Takes the memory of one element, whatever the shape."""
+        elements = torch.zeros(1, dtype=dtype, device="cpu").expand(prod(shape))
+        return View(Source.in_memory(elements), Layout.contiguous(shape))
+
     def compact(self) -> "View":
         """The same view, over only the stretch of the source that it touches."""
         start = self.layout.offset

@@ -6,18 +6,15 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from math import prod
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-import torch
 from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, HFValidationError
 
 from outsize.checkpoint.folder import Checkpoint, open_checkpoint, read_index, require_inside_folder
 from outsize.checkpoint.header import DTYPES
-from outsize.checkpoint.layout import Layout
-from outsize.checkpoint.source import Source, View
+from outsize.checkpoint.source import View
 from outsize.errors import CheckpointError
 
 HUB_ARGUMENTS = ("revision", "token", "cache_dir", "local_files_only", "force_download", "subfolder", "use_safetensors")
@@ -133,5 +130,4 @@ def _index_name(filename: str) -> str:
 def _zeros(info: Any) -> View:
     if info.dtype not in DTYPES:
         raise CheckpointError(f"The checkpoint holds a tensor of the unsupported type {info.dtype!r}.")
-    elements = torch.zeros(1, dtype=DTYPES[info.dtype]).expand(prod(info.shape))
-    return View(Source.in_memory(elements), Layout.contiguous(tuple(info.shape)))
+    return View.zeros(tuple(info.shape), DTYPES[info.dtype])

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from math import prod
 from typing import Any
 
 import torch
@@ -10,8 +9,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from outsize.checkpoint.folder import Checkpoint
-from outsize.checkpoint.layout import Layout
-from outsize.checkpoint.source import Source, View
+from outsize.checkpoint.source import View
 from outsize.checkpoint.storageless import Call, Kind, aten, kind_of
 from outsize.checkpoint.stored import StoredTensor
 from outsize.errors import CheckpointError
@@ -91,17 +89,13 @@ class _Decoding(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         call = Call(op, args, kwargs or {})
         if op is aten.empty.memory_format and len(args[0]) == 3 and call.kwargs.get("device") == torch.device("cpu"):
-            return _blank(tuple(args[0]), call.kwargs.get("dtype"))  # experts are copied into it one by one
+            # Experts are copied into it one by one.
+            return StoredTensor.of(View.zeros(tuple(args[0]), call.kwargs.get("dtype")))
         decodes = kind_of(op) is not Kind.LIKE and any(map(_is_encoded, call.tensors()))
         result = op(*args, **call.kwargs)
         if decodes and isinstance(result, torch.Tensor) and not (isinstance(result, StoredTensor) and result.recipe):
             raise _DecodedInMemory(op)
         return result
-
-
-def _blank(shape: tuple[int, ...], dtype: torch.dtype | None) -> StoredTensor:
-    zeros = torch.zeros(1, dtype=dtype, device="cpu").expand(prod(shape))
-    return StoredTensor.of(View(Source.in_memory(zeros), Layout.contiguous(shape)))
 
 
 def _is_encoded(tensor: torch.Tensor) -> bool:
