@@ -65,6 +65,7 @@ class Options:
     keep_together: ClassSet | None
     preload: ClassSet
     offload_dir: Path | None
+    weights_only: bool = False  # `max_memory` limits resident weights, as in Accelerate, and the budget is what is free
 
     @staticmethod
     def parse(**placement: Unpack[Placement]) -> "Options":
@@ -72,7 +73,7 @@ class Options:
             raise TypeError(f"Unknown argument {min(unknown)!r}. Choose from {', '.join(Placement.__annotations__)}.")
         reserve, together, folder = (placement.get(name) for name in ("reserve", "keep_together", "offload_dir"))
         return Options(
-            max_memory=_parse_max_memory(placement.get("max_memory")),
+            max_memory=parse_max_memory(placement.get("max_memory")),
             device_map=_parse_device_map(placement.get("device_map")),
             reserve=None if reserve is None else parse_size(reserve, "reserve"),  # type: ignore[arg-type]
             keep_together=None if together is None else ClassSet.parse(together, "keep_together"),  # type: ignore[arg-type]
@@ -95,7 +96,7 @@ def parse_tier(value: Any, argument: str) -> Tier:
     raise PlanError(f'{argument} names the unknown device {value!r}. Use a GPU index, "cuda:0", "cpu" or "disk".')
 
 
-def _parse_max_memory(value: Any) -> int | dict[Device, int] | None:
+def parse_max_memory(value: Any) -> int | dict[Device, int] | None:
     if not isinstance(value, Mapping):
         return None if value is None else parse_size(value, "max_memory")
     limits: dict[Device, int] = {}
