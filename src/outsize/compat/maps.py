@@ -1,0 +1,164 @@
+"""Sizes and device maps in whole modules, the only kind that Accelerate's hooks can follow."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import accumulate
+
+import torch
+from torch import nn
+
+from outsize import accelerator
+from outsize.compat.arguments import DType, Limits, Names, as_dtype, as_list
+from outsize.planning.budget import UNLIMITED
+from outsize.planning.host_memory import available_host_memory
+from outsize.planning.inventory import child_name, own_tensors, owner_of
+from outsize.planning.options import ClassSet, Tier, parse_tier
+from outsize.planning.plan import shortest_names
+from outsize.planning.sizes import format_size, parse_size
+
+SpecialDTypes = Mapping[str, torch.dtype | str] | None
+
+
+@dataclass(eq=False)
+class _Layer:
+    """Modules that go to one device, since they may not be split or have a weight in common."""
+
+    names: list[str]
+    sizes: dict[int, int]  # by the tensor's `id`
+
+    @property
+    def nbytes(self) -> int:
+        return sum(self.sizes.values())
+
+
+def compute_module_sizes(
+    model: nn.Module, dtype: DType = None, special_dtypes: SpecialDTypes = None, buffers_only: bool = False
+) -> dict[str, int]:
+    """The bytes of each tensor and under each module, the whole model being "". `dtype` only ever narrows."""
+    sizes: dict[str, int] = defaultdict(int)
+    for name, tensor in (*(() if buffers_only else model.named_parameters()), *model.named_buffers()):
+        nbytes = _nbytes(name, tensor, dtype, special_dtypes)
+        nbytes = nbytes if name in (special_dtypes or ()) else min(nbytes, _nbytes(name, tensor, None, None))
+        sizes[name] += nbytes
+        while name:
+            sizes[name := owner_of(name)] += nbytes
+    return sizes
+
+
+def get_max_memory(max_memory: Limits | None = None) -> dict[Tier, int]:
+    """The limits in bytes, GPUs first. Without any, what is free."""
+    if max_memory is None:
+        gpus = range(accelerator.gpu_count())
+        free: dict[Tier, int] = {gpu: accelerator.available_gpu_memory(gpu) for gpu in gpus}
+        return free if any(map(accelerator.shares_host_memory, gpus)) else free | {"cpu": available_host_memory()}
+    sizes = {
+        parse_tier(key, "max_memory"): parse_size(size, f"max_memory[{key!r}]") for key, size in max_memory.items()
+    }
+    return dict(sorted(sizes.items(), key=lambda item: (isinstance(item[0], str), item[0])))
+
+
+def get_balanced_memory(
+    model: nn.Module,
+    max_memory: Limits | None = None,
+    no_split_module_classes: Names = None,
+    dtype: DType = None,
+    special_dtypes: SpecialDTypes = None,
+    low_zero: bool = False,
+) -> dict[Tier, int]:
+    """Limits under which `infer_auto_device_map` gives the GPUs equal shares. `low_zero` spares the first."""
+    limits = get_max_memory(max_memory)
+    gpus = [tier for tier, size in limits.items() if isinstance(tier, int) and size]
+    if len(gpus) < 2:  # a tenth of what is free stays so, for activations
+        return limits | {gpu: limits[gpu] * 9 // 10 for gpu in gpus if max_memory is None}
+    sizes = [layer.nbytes for layer in _layers(model, no_split_module_classes, dtype, special_dtypes)] or [0]
+    slack = sum(sizes) // len(sizes)  # layers are whole, so a GPU seldom reaches its share exactly
+    if low_zero:
+        overflow = sum(sizes) - sum(limits[gpu] for gpu in gpus[1:])
+        shares = dict.fromkeys(gpus, sum(sizes) // (len(gpus) - 1) + slack // 2)
+        shares[gpus[0]] = overflow + max(sizes) + slack * len(gpus) if overflow > 0 else 0
+    else:
+        shares = dict.fromkeys(gpus, sum(sizes) // len(gpus) + slack // 2)
+        shares[gpus[0]] += max(sizes)
+    return limits | {gpu: min(limits[gpu], shares[gpu]) for gpu in gpus[:-1]}
+
+
+def infer_auto_device_map(
+    model: nn.Module,
+    max_memory: Limits | None = None,
+    no_split_module_classes: Names = None,
+    dtype: DType = None,
+    special_dtypes: SpecialDTypes = None,
+    verbose: bool = False,
+    clean_result: bool = True,
+    offload_buffers: bool = False,
+    fallback_allocation: bool = False,
+) -> dict[str, Tier]:
+    """Fills the GPUs, the host and the disk in turn with the model's layers, in their order."""
+    limits = get_max_memory(max_memory) | {"disk": UNLIMITED}
+    waiting = _layers(model, no_split_module_classes, dtype, special_dtypes)
+    first = next(iter(limits))
+    # An offloaded layer passes through the host and the first device, which keep room for it.
+    in_transit = (first, "cpu") if sum(layer.nbytes for layer in waiting) > limits[first] else ()
+    device_map: dict[str, Tier] = {}
+    for tier, limit in limits.items():
+        taken = _that_fit(waiting, limit, keep_room=tier in in_transit, skip_ahead=fallback_allocation)
+        waiting = [layer for layer in waiting if layer not in taken]
+        for layer in taken:
+            device_map |= dict.fromkeys(layer.names, tier)
+            if verbose:
+                print(f"Putting {', '.join(layer.names)} ({format_size(layer.nbytes)}) on {tier}.")
+    return (shortest_names(device_map) if clean_result else device_map) or {"": first}
+
+
+def _that_fit(layers: list[_Layer], limit: int, *, keep_room: bool, skip_ahead: bool) -> dict[_Layer, None]:
+    """The layers from the first on. With `skip_ahead`, from the first that fits."""
+    sizes = [layer.nbytes for layer in layers]
+    largest_left = list(accumulate(reversed(sizes), max))[::-1]
+    taken: dict[_Layer, None] = {}
+    skipped = 0
+    for layer, size, largest in zip(layers, sizes, largest_left, strict=True):
+        if size + keep_room * max(largest, skipped) <= limit:
+            taken[layer] = None
+            limit -= size
+        elif taken or not skip_ahead:
+            break
+        else:
+            skipped = max(skipped, size)
+    return taken
+
+
+def _layers(model: nn.Module, no_split: Names, dtype: DType, special_dtypes: SpecialDTypes) -> list[_Layer]:
+    holders: dict[int, _Layer] = {}
+    layers: dict[_Layer, None] = {}
+    for name, tensors in _pieces("", model, ClassSet.parse(as_list(no_split), "no_split_module_classes")):
+        piece = _Layer([name], {id(tensor): _nbytes(key, tensor, dtype, special_dtypes) for key, tensor in tensors})
+        layers[piece] = None
+        layer, *tied = dict.fromkeys([*(holders[key] for key in piece.sizes if key in holders), piece])
+        for other in tied:
+            layer.names += other.names
+            layer.sizes = other.sizes | layer.sizes
+            del layers[other]
+        holders |= dict.fromkeys(layer.sizes, layer)
+    return list(layers)
+
+
+def _pieces(prefix: str, module: nn.Module, whole: ClassSet) -> Iterator[tuple[str, list[tuple[str, torch.Tensor]]]]:
+    """What a map may name, each with its tensors."""
+    if module in whole or not module._modules:
+        yield prefix, [*module.named_parameters(prefix), *module.named_buffers(prefix)]
+        return
+    for name, tensor in own_tensors(module):
+        yield child_name(prefix, name), [(child_name(prefix, name), tensor)]
+    for name, child in module._modules.items():
+        if child is not None:
+            yield from _pieces(child_name(prefix, name), child, whole)
+
+
+def _nbytes(name: str, tensor: torch.Tensor, dtype: DType, special_dtypes: SpecialDTypes) -> int:
+    """`dtype` casts neither integers nor 8-bit floats."""
+    is_cast = dtype is not None and tensor.is_floating_point() and tensor.itemsize > 1
+    return (
+        tensor.numel()
+        * as_dtype((special_dtypes or {}).get(name, dtype if is_cast and dtype else tensor.dtype)).itemsize
+    )
