@@ -1,0 +1,50 @@
+"""Speculative decoding: a draft in memory guesses tokens, and one pass over the streamed weights checks them all."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from outsize.errors import BudgetError
+from outsize.integrations.drafts import copied, small
+from outsize.integrations.drafts.drafter import Drafter
+from outsize.integrations.drafts.generation import require_support, speculate_with
+from outsize.planning.inventory import Weight
+from outsize.planning.options import Options
+from outsize.planning.plan import Plan
+from outsize.planning.sizes import format_size
+
+__all__ = ["download", "make_draft", "plan_with_draft"]
+
+_SELF = "self"
+
+
+def download(name: str, hub_arguments: dict[str, Any]) -> str:
+    """A name under which the draft can be built again without the Hub, and so without keeping a token."""
+    return name if name == _SELF else small.download(name, hub_arguments)
+
+
+def plan_with_draft(
+    model: Any, name: str, weights: Sequence[Weight], plan_for: Callable[[Sequence[Weight]], Plan]
+) -> Plan:
+    """The planner is given the draft as further weights that must stay resident. A model that fits gets no draft."""
+    require_support(model)
+    extra = copied.describe(model, weights) if name == _SELF else small.describe(model, weights, name)
+    if not extra:
+        return plan_for(weights)
+    with suppress(BudgetError):  # the budget to name is the one that holds the draft too
+        if not (plain := plan_for(weights)).streamed_bytes:
+            return plain
+    try:
+        plan = plan_for([*weights, *extra])
+    except BudgetError as error:
+        size = format_size(sum(weight.nbytes for weight in extra))
+        raise BudgetError(f"{error} Or leave out the draft, which takes {size}.") from None
+    return replace(plan, assignments=plan.assignments[: len(weights)], draft=plan.assignments[len(weights) :])
+
+
+def make_draft(model: Any, options: Options, plan: Plan, place: small.Place) -> Drafter:
+    """The draft that the plan has made room for. The model uses it from when it is built, for as long as it lives."""
+    draft = copied.CopiedDraft(plan, model) if options.draft == _SELF else small.SmallDraft(plan, options, place)
+    speculate_with(model, draft)
+    return draft

@@ -1,0 +1,59 @@
+"""What the two kinds of draft have in common."""
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
+
+import torch
+
+from outsize.integrations.drafts.pace import Pace
+from outsize.planning.plan import Plan
+from outsize.runtime.draft import Draft
+
+# From a sequence to the logits of its next token.
+Guess = Callable[[torch.Tensor], torch.Tensor]
+
+
+class Generation(NamedTuple):
+    """What one call of `generate` works on."""
+
+    model: Any
+    cache: Any  # the model's keys and values, for all tokens but the last
+    cache_argument: str  # the name under which models take one
+
+
+class Drafter(Draft, ABC):
+    """Its `build` does nothing to what is already up to date."""
+
+    def __init__(self, plan: Plan, config: Any) -> None:
+        super().__init__(plan)
+        self.pace = Pace()
+        # Past this, learned positions would fail.
+        self.longest: float = getattr(config.get_text_config(), "max_position_embeddings", None) or float("inf")
+        self._lock = threading.Lock()
+
+    def prepare(self, tokens: int) -> None:
+        """Before a prompt of so many tokens. A draft that has given way returns, unless it would only leave again."""
+        plan = self.plan
+        needed = plan.activations.for_prompt(tokens)
+        has_room = all(
+            needed <= plan.budget.limits[device] - plan.committed(device) + plan.resident_bytes[device]
+            for device in plan.draft_bytes
+        )
+        with self._lock:
+            if self.is_present or has_room:
+                self.build()
+
+    @abstractmethod
+    def guessing(self, generation: Generation) -> AbstractContextManager[Guess | None]:
+        """Lasts for one run of guesses, and leaves the model's cache as it was. None if the draft has given way."""
+
+    def forget(self, generation: Generation) -> None:
+        """The call has ended."""
+
+
+def rewind(cache: Any, length: int) -> None:
+    if (excess := cache.get_seq_length() - length) > 0:
+        cache.crop(-excess)

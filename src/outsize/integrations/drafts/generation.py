@@ -1,0 +1,128 @@
+"""Has the ordinary `generate` speculate, in the calls where that gives the model's own result."""
+
+import copy
+import weakref
+from typing import Any
+
+import torch
+import transformers
+from transformers import GenerationMixin
+from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+
+from outsize.errors import PlanError
+from outsize.integrations.drafts.candidates import Candidates, Noise
+from outsize.integrations.drafts.drafter import Drafter, Generation
+
+# These depend on their arguments alone. Any other might remember a token that is then rejected.
+_STATELESS = (
+    transformers.EosTokenCriteria,
+    transformers.MaxLengthCriteria,
+    transformers.MaxTimeCriteria,
+    transformers.StopStringCriteria,
+    transformers.EpsilonLogitsWarper,
+    transformers.EtaLogitsWarper,
+    transformers.ExponentialDecayLengthPenalty,
+    transformers.ForcedBOSTokenLogitsProcessor,
+    transformers.ForcedEOSTokenLogitsProcessor,
+    transformers.InfNanRemoveLogitsProcessor,
+    transformers.LogitNormalization,
+    transformers.MinLengthLogitsProcessor,
+    transformers.MinNewTokensLengthLogitsProcessor,
+    transformers.MinPLogitsWarper,
+    transformers.NoBadWordsLogitsProcessor,
+    transformers.NoRepeatNGramLogitsProcessor,
+    transformers.RepetitionPenaltyLogitsProcessor,
+    transformers.SequenceBiasLogitsProcessor,
+    transformers.SuppressTokensAtBeginLogitsProcessor,
+    transformers.SuppressTokensLogitsProcessor,
+    transformers.TemperatureLogitsWarper,
+    transformers.TopKLogitsWarper,
+    transformers.TopPLogitsWarper,
+    transformers.TypicalLogitsWarper,
+)
+_TEXT_ARGUMENTS = {"attention_mask", "position_ids", "use_cache", "logits_to_keep", "streamer", "tokenizer"}
+
+# The runtime owns a draft, so an entry ends with the placement that it belongs to.
+_drafts: "weakref.WeakKeyDictionary[Any, weakref.ref[Drafter]]" = weakref.WeakKeyDictionary()
+
+
+def require_support(model: Any) -> None:
+    is_usual = getattr(type(model), "_sample", None) in (GenerationMixin._sample, _sample)
+    if not is_usual or model.config.is_encoder_decoder or model.main_input_name != "input_ids":
+        reason = "is not a decoder-only language model of transformers"
+    elif getattr(model, "_is_stateful", False) or not _can_rewind(DynamicCache(config=model.config)):
+        reason = "has a state that cannot be taken back after a wrong guess"
+    else:
+        return
+    raise PlanError(f"{type(model).__name__} {reason}, so it can neither have a draft nor be one. Leave out draft.")
+
+
+def speculate_with(model: Any, draft: Drafter) -> None:
+    """`generate` looks its decoding loop up on the class. For any other model of the class, ours only passes on.
+
+    Nothing is put on the model itself, so it is copied, pickled and freed as before.
+    """
+    _drafts[model] = weakref.ref(draft)
+    type(model)._sample, type(model)._get_candidate_generator = _sample, _get_candidate_generator
+
+
+def _sample(
+    model: Any, input_ids: Any, logits_processor: Any, stopping_criteria: Any, generation_config: Any, **kwargs: Any
+) -> Any:
+    arguments = input_ids, logits_processor, stopping_criteria, generation_config
+    draft = _drafts[model]() if model in _drafts else None
+    name = next((name for name, value in kwargs.items() if type(value) is DynamicCache), "")
+    if draft is None or not name or not _is_plain_text(input_ids, name, kwargs) or not _can_look_ahead(*arguments):
+        return GenerationMixin._sample(model, *arguments, **kwargs)
+    draft.prepare(input_ids.shape[1])
+    generation = Generation(model, kwargs[name], name)
+    try:
+        return _speculate(draft, generation, *arguments, kwargs)
+    finally:
+        draft.forget(generation)
+        for layer in generation.cache.layers:  # or a later call that goes on from this cache would see past its window
+            if type(layer) is DynamicSlidingWindowLayer:
+                layer.record_past = False
+
+
+def _speculate(
+    draft: Drafter, generation: Generation, tokens: Any, processors: Any, criteria: Any, config: Any, kwargs: Any
+) -> Any:
+    noise = None
+    if config.do_sample:
+        noise = Noise(keeps_scores=config.return_dict_in_generate and config.output_scores)
+        processors, config = transformers.LogitsProcessorList([*processors, noise]), copy.copy(config)
+        config.do_sample = False
+    candidates = Candidates(draft, generation, processors, criteria)
+    output = generation.model._assisted_decoding(
+        tokens, processors, criteria, config, assistant_model=candidates, **kwargs
+    )
+    if noise and noise.scores:
+        output.scores = tuple(noise.scores[position] for position in range(tokens.shape[1], output.sequences.shape[1]))
+    return output
+
+
+def _get_candidate_generator(model: Any, *args: Any, **kwargs: Any) -> Any:
+    offered = kwargs.get("assistant_model")
+    return (
+        offered if isinstance(offered, Candidates) else GenerationMixin._get_candidate_generator(model, *args, **kwargs)
+    )
+
+
+def _is_plain_text(tokens: torch.Tensor, cache_argument: str, kwargs: dict[str, Any]) -> bool:
+    """One sequence of tokens, from its start: transformers would feed a cache that is not empty the prompt again."""
+    given = {name for name, value in kwargs.items() if value is not None and value is not False}
+    cache = kwargs[cache_argument]
+    is_fresh = _can_rewind(cache) and not cache.offloading and not cache.get_seq_length()
+    return len(tokens) == 1 and given <= {*_TEXT_ARGUMENTS, cache_argument} and kwargs["use_cache"] and is_fresh
+
+
+def _can_look_ahead(tokens: torch.Tensor, processors: Any, criteria: Any, config: Any) -> bool:
+    if config.output_attentions or config.output_hidden_states or config.prefill_chunk_size:
+        return False
+    # To transformers 5.17, a prompt that ends in a stop token is a finished guess.
+    return all(type(step) in _STATELESS for step in (*processors, *criteria)) and not criteria(tokens, None).any()
+
+
+def _can_rewind(cache: Any) -> bool:
+    return all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in cache.layers)

@@ -1,0 +1,100 @@
+"""A small model with the same tokenizer as the draft. It stays whole on the device that takes the tokens."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch.nn import functional
+
+from outsize.errors import PlanError
+from outsize.integrations.drafts.drafter import Drafter, Generation, Guess, rewind
+from outsize.integrations.drafts.generation import require_support
+from outsize.integrations.transformers import build
+from outsize.planning.inventory import Role, Weight, take_inventory
+from outsize.planning.options import ClassSet, Options
+from outsize.planning.plan import Plan
+
+Place = Callable[[Any, Options], None]
+
+# The others, such as `revision`, describe the main model.
+_ACCESS = ("token", "cache_dir", "local_files_only")
+# Models that share a tokenizer may still pad their vocabularies differently.
+_PADDING_SHARE = 0.01
+# The draft reads a prompt in pieces, so that its activations stay well inside the reserve.
+_TOKENS_AT_ONCE = 128
+# The draft's cache hangs on the model's, so that every call of the model is charged with both.
+_OWN_CACHE = "_outsize_draft_cache"
+
+
+def download(name: str, hub_arguments: dict[str, Any]) -> str:
+    access = {key: value for key, value in hub_arguments.items() if key in _ACCESS}
+    found = build(name, None, None, access, download=True).name_or_path
+    return str(Path(str(transformers.utils.cached_file(found, "config.json", **access))).parent.absolute())
+
+
+def describe(model: Any, weights: Sequence[Weight], name: str) -> list[Weight]:
+    """The draft's weights, each under the names of the model's first, which puts them on its device."""
+    draft = build(name, None, None, {}, download=False)
+    require_support(draft)
+    ours, theirs = _vocabulary(model), _vocabulary(draft)
+    if abs(ours - theirs) > ours * _PADDING_SHARE:
+        raise PlanError(
+            f"The draft {name!r} has {theirs} tokens and the model {ours}. "
+            'Name a draft with the same tokenizer, or use draft="self".'
+        )
+    sizes = [weight.nbytes for weight, _ in take_inventory(draft, None, ClassSet(), {})]
+    return [replace(weights[0], nbytes=nbytes, role=Role.FIXED) for nbytes in sizes]
+
+
+def _vocabulary(model: Any) -> int:
+    return model.config.get_text_config().vocab_size
+
+
+class SmallDraft(Drafter):
+    def __init__(self, plan: Plan, options: Options, place: Place) -> None:
+        assert options.draft is not None
+        self._name, self._place = options.draft, place
+        whole = {"": plan.draft[0].device}
+        self._options = replace(Options.parse(device_map=whole, reserve=0), max_memory=options.max_memory)
+        self._model: Any = None
+        super().__init__(plan, self._unloaded().config)
+
+    def build(self) -> None:
+        if self._model is None:
+            model = self._unloaded()
+            self._place(model, self._options)
+            self._model = model
+        super().build()
+
+    def drop(self) -> None:
+        super().drop()
+        self._model = None
+
+    @contextmanager
+    def guessing(self, generation: Generation) -> Iterator[Guess | None]:
+        draft = self._model
+        cache = vars(generation.cache).setdefault(_OWN_CACHE, transformers.DynamicCache())
+        rewind(cache, generation.cache.get_seq_length())
+
+        def guess(tokens: torch.Tensor) -> torch.Tensor:
+            unread = tokens[:, cache.get_seq_length() :].to(draft.device).clamp(max=_vocabulary(draft) - 1)
+            last_only = {"logits_to_keep": 1} if draft._supports_logits_to_keep() else {}
+            for piece in unread.split(_TOKENS_AT_ONCE, 1):
+                logits = draft(
+                    input_ids=piece, use_cache=True, **{generation.cache_argument: cache}, **last_only
+                ).logits
+            return functional.pad(
+                logits[:, -1], (0, _vocabulary(generation.model) - logits.shape[-1]), value=-torch.inf
+            )
+
+        yield None if draft is None else guess
+
+    def forget(self, generation: Generation) -> None:
+        vars(generation.cache).pop(_OWN_CACHE, None)
+
+    def _unloaded(self) -> Any:
+        return build(self._name, None, None, {}, download=True)
