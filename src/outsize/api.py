@@ -31,7 +31,7 @@ def from_pretrained(
     from outsize.integrations.transformers import build
 
     options = _take_options(kwargs)
-    model = build(name_or_dir, model_class, _parse_dtype(dtype), kwargs, download=True)
+    model = build(name_or_dir, model_class, parse_dtype(dtype), kwargs, download=True)
     place(model, options, {}, {})
     return model
 
@@ -47,9 +47,9 @@ def load(
 ) -> Model:
     """Fills a model, usually one built under `init_empty_weights`, from a checkpoint's file, index or folder."""
     options = Options.parse(**placement)
-    dtypes = _cast_floats(model, _parse_dtype(dtype))
+    dtypes = cast_floats(model, parse_dtype(dtype))
     stored = match(model, open_checkpoint(checkpoint), strict=strict)
-    if strict and (empty := _empty(model, filled=stored)):
+    if strict and (empty := empty_in(model, filled=stored)):
         raise CheckpointError(f"{empty[0]!r} is empty, and no checkpoint stores it. Build it as a real tensor.")
     place(model, options, stored, dtypes)
     return model
@@ -59,7 +59,7 @@ def load(
 def dispatch(model: Model, **placement: Unpack[Placement]) -> Model:
     """Places a model that already has its weights."""
     options = Options.parse(**placement)
-    if empty := _empty(model):
+    if empty := empty_in(model):
         raise CheckpointError(f"{empty[0]!r} has no value yet. Fill the model with outsize.load.")
     place(model, options, {}, {})
     return model
@@ -75,12 +75,12 @@ def plan(
     """
     if isinstance(model_or_name, nn.Module):
         model, options = model_or_name, Options.parse(**kwargs)
-        dtypes = _cast_floats(model, _parse_dtype(dtype))
+        dtypes = cast_floats(model, parse_dtype(dtype))
     else:
         from outsize.integrations.transformers import build
 
         options, dtypes = _take_options(kwargs), {}
-        model = build(model_or_name, kwargs.pop("model_class", None), _parse_dtype(dtype), kwargs, download=False)
+        model = build(model_or_name, kwargs.pop("model_class", None), parse_dtype(dtype), kwargs, download=False)
     return make_plan(model, take_inventory(model, options.keep_together, options.preload, dtypes), options, probe=probe)
 
 
@@ -98,7 +98,7 @@ def _take_options(kwargs: dict[str, Any]) -> Options:
     return Options.parse(**{name: kwargs.pop(name) for name in Placement.__annotations__ if name in kwargs})
 
 
-def _parse_dtype(dtype: DType) -> torch.dtype | None:
+def parse_dtype(dtype: DType) -> torch.dtype | None:
     if dtype is None or dtype == "auto":
         return None
     parsed = getattr(torch, dtype.removeprefix("torch."), None) if isinstance(dtype, str) else dtype
@@ -107,7 +107,7 @@ def _parse_dtype(dtype: DType) -> torch.dtype | None:
     return parsed
 
 
-def _cast_floats(model: nn.Module, dtype: torch.dtype | None) -> dict[int, torch.dtype]:
+def cast_floats(model: nn.Module, dtype: torch.dtype | None) -> dict[int, torch.dtype]:
     """Integers keep their type, and so do 8-bit floats, which mean nothing without their scales."""
     if dtype is None:
         return {}
@@ -115,6 +115,6 @@ def _cast_floats(model: nn.Module, dtype: torch.dtype | None) -> dict[int, torch
     return {id(tensor): dtype for tensor in tensors if tensor.is_floating_point() and tensor.itemsize > 1}
 
 
-def _empty(model: nn.Module, filled: Container[int] = ()) -> list[str]:
+def empty_in(model: nn.Module, filled: Container[int] = ()) -> list[str]:
     tensors = (*model.named_parameters(), *model.named_buffers())
     return [name for name, tensor in tensors if tensor.is_meta and id(tensor) not in filled]

@@ -42,13 +42,24 @@ def runtimes_in(model: nn.Module) -> list[Runtime]:
     return [_runtimes[module] for module in model.modules() if module in _runtimes]
 
 
+def options_of(model: nn.Module) -> Options | None:
+    """What a model that is not plain was placed with."""
+    conversion = vars(model).get("_apply")
+    return conversion._options if isinstance(conversion, _Conversion) else None
+
+
 def make_plan(model: nn.Module, inventory: Inventory, options: Options, *, probe: bool = True) -> Plan:
     options.preload.require_in(model, "preload")
     if options.keep_together:
         options.keep_together.require_in(model, "keep_together")
     weights = [weight for weight, _ in inventory]
-    budget = resolve_budget(options, probe=probe, held=_held_by(model, inventory))
-    planner = Planner(budget, Activations.of(model, weights), options.reserve)
+    held = _held_by(model, inventory)
+    budget = resolve_budget(options, probe=probe, held=held)
+    weight_limits = budget.limits if options.weights_only else {}
+    if options.weights_only and isinstance(options.max_memory, dict):
+        unlimited = {device: UNLIMITED for device, size in options.max_memory.items() if size or device == "cpu"}
+        budget = resolve_budget(dataclasses.replace(options, max_memory=unlimited), probe=probe, held=held)
+    planner = Planner(budget, Activations.of(model, weights), options.reserve, weight_limits)
     if isinstance(options.device_map, str):
         return planner.automatic(weights, options.device_map)
     names = {name for name, _ in model.named_modules(remove_duplicate=False)}

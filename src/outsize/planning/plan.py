@@ -43,6 +43,20 @@ def overhead(device: Device) -> int:
     return 0 if device == "cpu" else GPU_OVERHEAD
 
 
+def shortest_names(tiers: Mapping[str, Tier]) -> dict[str, Tier]:
+    """Names a module in place of all that is in it, where that has one tier."""
+    below: dict[str, set[Tier]] = {}
+    for name, tier in tiers.items():
+        while name and tier not in below.setdefault(name := owner_of(name), set()):
+            below[name].add(tier)
+    shortest = {}
+    for name, tier in tiers.items():
+        while name and len(below[owner_of(name)]) == 1:
+            name = owner_of(name)
+        shortest[name] = tier
+    return shortest
+
+
 @dataclass(frozen=True, repr=False)
 class Plan:
     """Where each weight is kept, and how each device's budget is divided. Prints as a table."""
@@ -56,17 +70,7 @@ class Plan:
     @cached_property
     def device_map(self) -> dict[str, Tier]:
         """The tier of every weight, under the shortest names that say it."""
-        tiers = {name: tier for weight, _, tier in self.assignments for name in weight.names}
-        below: dict[str, set[Tier]] = {}
-        for name, tier in tiers.items():
-            while name and tier not in below.setdefault(name := owner_of(name), set()):
-                below[name].add(tier)
-        shortest = {}
-        for name, tier in tiers.items():
-            while name and len(below[owner_of(name)]) == 1:
-                name = owner_of(name)
-            shortest[name] = tier
-        return shortest
+        return shortest_names({name: tier for weight, _, tier in self.assignments for name in weight.names})
 
     @cached_property
     def resident_bytes(self) -> dict[Device, int]:

@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from outsize.accelerator import Device
 from outsize.planning.activations import Activations
-from outsize.planning.budget import Budget, MiB
+from outsize.planning.budget import UNLIMITED, Budget, MiB
 from outsize.planning.devices import devices_for_tiers, split_blocks
 from outsize.planning.inventory import Role, Weight
 from outsize.planning.options import Tier
@@ -31,9 +31,10 @@ class Planner:
     budget: Budget
     activations: Activations
     asked_reserve: int | None = None
+    weight_limits: Mapping[Device, int] = field(default_factory=dict)  # where an automatic plan may keep less than fits
 
     def automatic(self, weights: Sequence[Weight], strategy: str) -> Plan:
-        rooms = {device: max(self._room(device), 0) for device in self.budget.computing}
+        rooms = {device: max(min(self._room(device), self._for_weights(device)), 0) for device in self.budget.computing}
         devices = split_blocks(weights, rooms, strategy)
         tiers: list[Tier] = list(devices)
         reserve = {device: self._reserve(self.budget.limits[device]) for device in self.budget.computing}
@@ -49,7 +50,8 @@ class Planner:
             room = self.budget.limits["cpu"] - staging["cpu"].total
             reserve["cpu"] = min(_CUDA_LIBRARIES, self.budget.limits["cpu"] // 4, room)
             if self.budget.host_holds_weights:
-                for index in _choose(offloaded, room - reserve["cpu"], "cpu", None):
+                room = min(room - reserve["cpu"], self._for_weights("cpu"))
+                for index in _choose(offloaded, room, "cpu", None):
                     tiers[index] = "cpu"
         return Plan(tuple(map(Assignment, weights, devices, tiers)), self.budget, staging, reserve, self.activations)
 
@@ -84,12 +86,14 @@ class Planner:
         fixed = total - sum(footprint(weight.nbytes, device) for weight in movable.values())
         stream = Stream.of(list(movable.values()), skip_outliers=True)
         least = footprint(stream.smallest(reads=device == "cpu", computes=True).total, device)
-        if total <= max(room, fixed + least):
+        if total <= max(room, fixed + least) and (total <= self._for_weights(device) or not movable):
             self._require(device, total, 0)
             return set(), Staging()
         self._require(device, fixed, least)
-        staging = self._staging(replace(stream, nbytes=total - room), device, room - fixed, _DEPTH_SHARE)
+        streamed = total - min(room, self._for_weights(device))
+        staging = self._staging(replace(stream, nbytes=streamed), device, room - fixed, _DEPTH_SHARE)
         room -= fixed + footprint(staging.ring, device) - staging.ring + staging.total
+        room = min(room, max(self._for_weights(device, staging.total) - fixed, 0))
         return movable.keys() - _choose(movable, room, device, stream.slot), staging
 
     def _staging(self, stream: Stream, device: Device, room: int, share: float) -> Staging:
@@ -124,6 +128,11 @@ class Planner:
     def _room(self, device: Device) -> int:
         limit = self.budget.limits[device]
         return limit - self._reserve(limit) - overhead(device)
+
+    def _for_weights(self, device: Device, staging: int = 0) -> int:
+        """Weights on their way count too, as far as that leaves most of the limit to those that stay."""
+        limit = self.weight_limits.get(device, UNLIMITED)
+        return limit - min(staging, int(limit * _DEPTH_SHARE))
 
     def _require(self, device: Device, resident: int, staging: int) -> None:
         staging += overhead(device)
