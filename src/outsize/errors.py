@@ -9,9 +9,13 @@ class BudgetError(OutsizeError):
     """A size is not valid, or the job does not fit in the memory allowed."""
 
 
-class PlanError(OutsizeError):
+class PlanError(OutsizeError, ValueError):
     """A device, device map or other placement option cannot be followed."""
 
 
-class CheckpointError(OutsizeError):
+class CheckpointError(OutsizeError, ValueError):
     """A checkpoint is missing, damaged, unsafe, or does not match the model."""
+
+
+class RankError(OutsizeError):
+    """Another rank has failed, has died, or is not doing what this one is."""
