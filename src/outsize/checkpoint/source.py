@@ -64,7 +64,7 @@ class FileRange(NamedTuple):
 
 
 class InMemory(NamedTuple):
-    """Elements in host memory, cast to each of `dtypes` in turn."""
+    """Elements in memory, cast to each of `dtypes` in turn."""
 
     elements: torch.Tensor
     dtypes: tuple[torch.dtype, ...]
@@ -225,9 +225,12 @@ class Source:
     def read(self, scratch: Scratch = BUFFERED) -> torch.Tensor:
         """The elements in new host memory, read by the calling thread."""
         out = torch.empty(self.numel, dtype=self.dtype, device="cpu")
+        self.fill(out, scratch)
+        return out
+
+    def fill(self, out: torch.Tensor, scratch: Scratch) -> None:
         for start, segment in self.placed_segments():
             segment.fill(out[start : start + segment.numel], scratch)
-        return out
 
 
 class View(NamedTuple):

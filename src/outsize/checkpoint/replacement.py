@@ -1,0 +1,185 @@
+"""Replaces several files of a folder in one step, and leaves the folder's other files alone.
+
+Note [The switch]
+
+The folder itself cannot be swapped: it may be a mount point or someone's working directory. So the new files are
+written to `new`, the earlier ones get a second name in `old`, and every name that changes becomes a link:
+
+    model.safetensors -> .outsize-save/current/model.safetensors
+    .outsize-save/current -> old
+
+One rename points `current` at `new`. Then each link gives way to the file that it leads to. No other step changes what
+any name holds, so a reader sees one whole checkpoint wherever the process dies, and `_settle` can tidy up from there.
+"""
+
+import errno
+import fcntl
+import os
+import shutil
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from outsize.checkpoint.file import keep_readable
+from outsize.errors import CheckpointError
+
+_WORK = ".outsize-save"
+_FROM_OLD = "../../"  # the way from `old` back to the folder
+_NO_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS, errno.EXDEV)
+
+
+@contextmanager
+def replacing(folder: Path, superseded: Callable[[Path], Iterable[str]]) -> Iterator[Path]:
+    """Yields an empty folder. Its files then enter `folder` together, as those that `superseded` names leave it."""
+    with _made(folder), _locked(folder):
+        _settle(folder)
+        try:
+            new = folder / _WORK / "new"
+            new.mkdir(parents=True)
+            yield new
+            _sync(*new.iterdir(), new)
+            _switch(folder, sorted({*(path.name for path in new.iterdir()), *superseded(folder)}))
+        finally:
+            _settle(folder)
+
+
+def is_withdrawn(path: Path) -> bool:
+    """Whether this name is left from a killed save, and belongs to the checkpoint that does not stand."""
+    return _leads_through_switch(path) and not path.exists()
+
+
+def _switch(folder: Path, names: Collection[str]) -> None:
+    """See Note [The switch]."""
+    work = folder / _WORK
+    earlier = [folder / name for name in names if os.path.lexists(folder / name)]
+    for path in earlier:
+        if path.is_dir():
+            raise CheckpointError(f"{str(path)!r} is a folder, where a file has to go. Move it away.")
+    keep_readable(earlier)
+    try:
+        _link_earlier(work, earlier)
+    except OSError as error:
+        if error.errno not in _NO_LINKS:
+            raise
+        _switch_without_links(work, earlier)
+        return
+    for name in names:
+        _link(work, folder / name, _through_switch(name))
+    _sync(folder)
+    _link(work, work / "current", "new")
+    _sync(work)
+
+
+def _link_earlier(work: Path, earlier: Iterable[Path]) -> None:
+    (work / "old").mkdir()
+    (work / "current").symlink_to("old")
+    for path in earlier:
+        if path.is_symlink():  # as in the hub's cache
+            (work / "old" / path.name).symlink_to(_FROM_OLD / path.readlink())
+        else:
+            (work / "old" / path.name).hardlink_to(path)
+    _sync(work / "old", work, work.parent)
+
+
+def _switch_without_links(work: Path, earlier: Iterable[Path]) -> None:
+    """For a moment the folder holds no checkpoint, though never a mix. `_settle` brings in one or the other."""
+    (work / "aside").mkdir()
+    for path in sorted(earlier, key=_importance, reverse=True):
+        path.rename(work / "aside" / path.name)
+    _sync(work / "aside", work.parent)
+    (work / "new").rename(work / "ready")
+    _sync(work)
+
+
+def _settle(folder: Path) -> None:
+    """Makes ordinary files of whichever checkpoint stands, and removes the other."""
+    work = folder / _WORK
+    if not os.path.lexists(work):
+        return
+    current, moved = (work / "current").resolve(), work / ("ready" if (work / "ready").exists() else "aside")
+    if work.is_symlink() or moved.is_symlink() or current.parent != work.resolve():
+        raise CheckpointError(f"{str(work)!r} was not left by a save, and its name is needed. Move it away.")
+    for path in list(folder.iterdir()):
+        if _leads_through_switch(path):
+            _unlink_from_switch(work, path, current / path.name)
+    for path in sorted(moved.glob("*"), key=_importance):
+        path.replace(folder / path.name)
+    _sync(folder)
+    if (work / "aside").exists():
+        shutil.rmtree(work / "aside")  # before `ready`, or it would be taken for the one that stands
+    shutil.rmtree(work)
+
+
+def _unlink_from_switch(work: Path, link: Path, content: Path) -> None:
+    if content.is_symlink():
+        _link(work, link, str(content.readlink()).removeprefix(_FROM_OLD))
+    elif content.exists():
+        content.replace(link)
+    else:
+        link.unlink()
+
+
+def _through_switch(name: str) -> str:
+    return f"{_WORK}/current/{name}"
+
+
+def _leads_through_switch(path: Path) -> bool:
+    return path.is_symlink() and str(path.readlink()) == _through_switch(path.name)
+
+
+def _importance(path: Path) -> tuple[bool, bool]:
+    """A loader finds nothing without the config or the index, so those come last and go first."""
+    return path.name in ("config.json", "adapter_config.json"), path.suffix == ".json"
+
+
+def _link(work: Path, path: Path, target: str) -> None:
+    """Replaces whatever is at `path` in one step."""
+    (work / "link").unlink(missing_ok=True)
+    (work / "link").symlink_to(target)
+    (work / "link").replace(path)
+
+
+@contextmanager
+def _made(folder: Path) -> Iterator[None]:
+    missing = [path for path in (folder, *folder.parents) if not path.exists()]
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        _sync(*(path.parent for path in missing))
+        yield
+    except BaseException:
+        with suppress(OSError):
+            for path in missing:
+                path.rmdir()
+        raise
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Saves to one folder take turns. The kernel frees the lock of one that is killed."""
+    with _opened(folder) as descriptor:
+        with suppress(OSError):  # some network file systems have no locks
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                fcntl.flock(descriptor, fcntl.LOCK_UN)  # a child that was forked meanwhile shares it
+
+
+def _sync(*paths: Path) -> None:
+    for path in paths:
+        with _opened(path) as descriptor:
+            try:
+                os.fsync(descriptor)
+            except OSError as error:
+                if error.errno != errno.EINVAL:  # some file systems cannot, for a folder
+                    raise
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[int]:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)

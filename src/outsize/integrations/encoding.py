@@ -1,0 +1,67 @@
+"""A quantized model computes with decoded weights. This remembers their small form, which is what a save writes."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from outsize.checkpoint.folder import Checkpoint
+from outsize.checkpoint.source import View
+from outsize.checkpoint.stored import StoredTensor
+from outsize.errors import CheckpointError
+
+_ATTRIBUTE = "_outsize_encoding"
+
+
+@dataclass(frozen=True, eq=False)
+class Encoding:
+    """Encoding the decoded values again would not do: in bfloat16, 8-bit integers do not all survive that."""
+
+    decoded: Checkpoint  # by the model's names
+    stored: Checkpoint  # codes and scales, by a checkpoint's names
+
+    @staticmethod
+    def of(model: nn.Module) -> "Encoding | None":
+        return vars(model).get(_ATTRIBUTE)
+
+    def attach(self, model: nn.Module) -> None:
+        vars(model)[_ATTRIBUTE] = self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Encoding":
+        return self
+
+    def __reduce__(self) -> Any:
+        return type(None), ()  # a pickle must not depend on files
+
+
+def split_encoded(model: nn.Module, tensors: Checkpoint) -> tuple[Checkpoint, Checkpoint]:
+    """The tensors that are stored as they are, and the entries that stand for all the others."""
+    encoding = Encoding.of(model)
+    if encoding is None:
+        if any(getattr(module, "quantization_status", None) == "decompressed" for module in model.modules()):
+            raise CheckpointError(
+                "These weights are decoded, and their quantized form is not known here. Save the whole model that was "
+                "loaded, or call outsize.quantize on it."
+            )
+        return tensors, {}
+    for name, decoded in encoding.decoded.items():
+        if name not in tensors or not _same(tensors[name], decoded):
+            raise CheckpointError(
+                f"{name!r} has changed since it was quantized. Call outsize.quantize on the model again, then save."
+            )
+    return {name: view for name, view in tensors.items() if not _belongs(name, encoding.decoded)}, encoding.stored
+
+
+def _belongs(name: str, weights: Checkpoint) -> bool:
+    """Whether this is one of the weights, or a companion of one, such as `weight_scale`."""
+    owner, dot, attribute = name.rpartition(".")
+    return name in weights or owner + dot + attribute.partition("_")[0] in weights
+
+
+def _same(now: View, decoded: View) -> bool:
+    """A cast of the whole model is no change. A resident weight shows an edit only in its values."""
+    if now.source is decoded.source and now.layout == decoded.layout:
+        return True
+    expected = View(decoded.source.cast(now.source.dtype), decoded.layout)
+    return torch.equal(StoredTensor.of(now), StoredTensor.of(expected))

@@ -1,0 +1,148 @@
+"""Saves a model weight by weight, in the form that its own library would give it."""
+
+import os
+import shutil
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import wraps
+from inspect import signature
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from outsize.checkpoint.replacement import replacing
+from outsize.checkpoint.shards import Naming, lay_out
+from outsize.checkpoint.storageless import Storageless
+from outsize.errors import CheckpointError
+from outsize.integrations import conventions
+from outsize.integrations.conventions import Contents
+from outsize.integrations.encoding import Encoding
+from outsize.planning.sizes import format_size, parse_size
+from outsize.progress import byte_progress
+from outsize.runtime.contents import conveyor_for
+
+Describe = Callable[[Any, dict[str, Any]], Contents]
+
+# Each library's base class, by its module, and how that lays a checkpoint out.
+_LIBRARIES: dict[tuple[str, str], Describe] = {
+    ("transformers.modeling_utils", "PreTrainedModel"): conventions.of_transformers,
+    ("diffusers.models.modeling_utils", "ModelMixin"): conventions.of_diffusers,
+}
+_UNSUPPORTED = {
+    "push_to_hub": "Save first, or call model.push_to_hub.",
+    "distributed_checkpoint": "Leave it out.",
+    "use_flashpack": "Outsize writes safetensors.",
+}
+_ROOM_FOR_CONFIGS = 1024 * 1024
+_is_asked_for = ContextVar("is_asked_for", default=False)  # inside `save`, plain models come to our writer too
+
+
+def save(model: nn.Module, folder: str | os.PathLike[str], max_shard_size: int | str) -> None:
+    shard_bytes = parse_size(max_shard_size, "max_shard_size")
+    model = _unwrapped(model)
+    if _is_a(model, "peft.peft_model", "PeftModel"):
+        _save_adapter(model, folder)
+    elif any(_is_a(model, *base) for base in _LIBRARIES):
+        take_over_save_pretrained()
+        token = _is_asked_for.set(True)
+        try:  # a model may add to its library's method
+            model.save_pretrained(os.fspath(folder), max_shard_size=shard_bytes)  # type: ignore[operator]
+        finally:
+            _is_asked_for.reset(token)
+    else:
+        _write(model, conventions.of_module(model), folder, shard_bytes)
+
+
+def take_over_save_pretrained() -> None:
+    """On the base classes, so that submodels, copies and overriding methods all lead here, with no cycle to collect."""
+    for (module, name), describe in _LIBRARIES.items():
+        base = getattr(sys.modules.get(module), name, None)
+        if base is not None and not hasattr(base.save_pretrained, "_outsize"):
+            base.save_pretrained = _streaming(base.save_pretrained, describe)
+
+
+def _streaming(original: Callable[..., None], describe: Describe) -> Callable[..., None]:
+    @wraps(original)
+    def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> None:
+        bound = signature(original).bind(self, *args, **kwargs)
+        bound.apply_defaults()
+        arguments = bound.arguments
+        tensors = (*self.parameters(), *self.buffers(), *(arguments.get("state_dict") or {}).values())
+        if not (_is_asked_for.get() or Encoding.of(self) or any(isinstance(item, Storageless) for item in tensors)):
+            return original(self, *args, **kwargs)
+        _require_supported(arguments)
+        shard_bytes = parse_size(arguments["max_shard_size"], "max_shard_size")
+        if arguments["is_main_process"]:
+            _write(self, describe(self, arguments), arguments["save_directory"], shard_bytes)
+
+    vars(save_pretrained)["_outsize"] = True
+    return save_pretrained
+
+
+def _require_supported(arguments: Mapping[str, Any]) -> None:
+    for name, advice in _UNSUPPORTED.items():
+        if arguments.get(name):
+            raise CheckpointError(f"Outsize cannot save with {name}=True. {advice}")
+    if not arguments.get("safe_serialization", True):
+        raise CheckpointError("Outsize cannot save with safe_serialization=False. It writes safetensors.")
+
+
+def _write(model: nn.Module, contents: Contents, folder: str | os.PathLike[str], shard_bytes: int) -> None:
+    files = lay_out(contents.tensors, contents.naming, shard_bytes, contents.metadata)
+    nbytes = sum(source.nbytes for sources in files.values() for source in sources)
+    with _replacing(folder, contents.naming) as new:
+        _require_space(new, nbytes + _ROOM_FOR_CONFIGS, folder)
+        contents.write_config(new)
+        with conveyor_for(model) as conveyor, byte_progress("Saving", nbytes) as advance:
+            for name, sources in files.items():
+                conveyor.write(new / name, sources, advance)
+
+
+def _save_adapter(model: Any, folder: str | os.PathLike[str]) -> None:
+    """An adapter is small and resident, so peft writes it."""
+    if len(model.peft_config) != 1:
+        raise CheckpointError("This model has several adapters. Save them with model.save_pretrained.")
+    with _replacing(folder, Naming("adapter_model")) as new:
+        model.save_pretrained(str(new))
+        (new / "README.md").unlink(missing_ok=True)
+        for named in [path for path in new.iterdir() if path.is_dir()]:
+            for path in list(named.iterdir()):
+                path.rename(new / path.name)
+            named.rmdir()
+
+
+@contextmanager
+def _replacing(folder: str | os.PathLike[str], naming: Naming) -> Iterator[Path]:
+    path = Path(folder).expanduser().absolute()
+    if path.exists() and not path.is_dir():
+        raise CheckpointError(f"{str(path)!r} is a file. Pass a folder to save to.")
+    try:
+        with replacing(path, naming.found_in) as new:
+            yield new
+    except OSError as error:
+        raise CheckpointError(f"Cannot save to {str(path)!r}: {error.strerror or error}.") from error
+
+
+def _require_space(path: Path, nbytes: int, folder: str | os.PathLike[str]) -> None:
+    usage = shutil.disk_usage(path)
+    if usage.total and usage.free < nbytes:  # some file systems report no size at all
+        raise CheckpointError(
+            f"Saving needs {format_size(nbytes, round_up=True)} on the disk of {str(folder)!r}, beside any earlier "
+            f"checkpoint, and {format_size(usage.free)} is free. Make room, or save elsewhere."
+        )
+
+
+def _unwrapped(model: nn.Module) -> nn.Module:
+    if _is_a(model, "torch._dynamo.eval_frame", "OptimizedModule"):
+        return _unwrapped(model.get_submodule("_orig_mod"))
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return _unwrapped(model.module)
+    return model
+
+
+def _is_a(model: nn.Module, module: str, name: str) -> bool:
+    """Imports nothing: a library that has not been imported has made no model."""
+    return isinstance(model, getattr(sys.modules.get(module), name, ()))
