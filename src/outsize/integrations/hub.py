@@ -2,23 +2,34 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, HFValidationError
+from huggingface_hub.errors import EntryNotFoundError, HFValidationError
 
+from outsize.checkpoint.file import WeightFile
 from outsize.checkpoint.folder import Checkpoint, open_checkpoint, read_index, require_inside_folder
-from outsize.checkpoint.header import DTYPES
+from outsize.checkpoint.header import DTYPES, parse_object
 from outsize.checkpoint.source import View
 from outsize.errors import CheckpointError
 
 HUB_ARGUMENTS = ("revision", "token", "cache_dir", "local_files_only", "force_download", "subfolder", "use_safetensors")
 _PARALLEL_REQUESTS = 8
+# The standard names of safetensors files, and of those from `torch.save`.
+_PICKLED_STEMS = {"model": "pytorch_model", "diffusion_pytorch_model": "diffusion_pytorch_model"}
+
+
+class NoWeightsError(CheckpointError):
+    """A repository has no weights under the name asked for."""
+
+
+def take(arguments: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
+    return {name: arguments.pop(name) for name in names if name in arguments}
 
 
 @dataclass(frozen=True)
@@ -42,7 +53,24 @@ class Repository:
             huggingface_hub.utils.validate_repo_id(os.fspath(name_or_dir))  # type: ignore[attr-defined]
         except HFValidationError:
             raise CheckpointError(f"{str(path)!r} is neither a folder nor the name of a model on the Hub.") from None
-        return Repository(os.fspath(name_or_dir), arguments, use_safetensors)
+        return Repository(os.fspath(name_or_dir), arguments, use_safetensors)._pinned()
+
+    def _pinned(self) -> "Repository":
+        """All files then come from one commit, even if its branch moves meanwhile, and cached ones need no request."""
+        access = {name: value for name, value in self.arguments.items() if name not in ("subfolder", "force_download")}
+        with suppress(Exception):  # the cache may still serve, and otherwise the first download names the cause
+            revision = huggingface_hub.resolve_revision(self.name, **access)
+            return replace(self, arguments={**self.arguments, "revision": revision})
+        return self
+
+    def within(self, subfolder: str) -> "Repository":
+        path = Path(self.arguments.get("subfolder") or "", subfolder).as_posix()
+        return replace(self, arguments={**self.arguments, "subfolder": path})
+
+    @property
+    def as_arguments(self) -> dict[str, Any]:
+        """What `named` makes this repository from."""
+        return {**self.arguments, "use_safetensors": self.use_safetensors}
 
     @property
     def is_local(self) -> bool:
@@ -55,10 +83,10 @@ class Repository:
             candidates = (candidate for name in filenames for candidate in (name, _index_name(name)))
             path = next(filter(None, map(self._find, candidates)), None)
             if path is None:
-                raise CheckpointError(f"Found no {' or '.join(filenames)} in {self.name!r}, whole or sharded.")
+                raise NoWeightsError(f"Found no {' or '.join(filenames)}, whole or sharded, in {self}.")
             if path.suffix == ".json" and not self.is_local:
                 with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
-                    list(pool.map(self._find, read_index(path)))
+                    list(pool.map(self._download, read_index(path)))
         return open_checkpoint(path)
 
     def describe(self, filename: str) -> Checkpoint:
@@ -67,7 +95,7 @@ class Repository:
         try:
             return offline.open(filename)
         except CheckpointError:
-            if self.is_local or self.arguments.get("local_files_only"):
+            if self.is_local or self._is_offline:
                 raise
         if filename not in self._formats(filename):
             raise self._cannot_describe("use_safetensors is False")
@@ -80,12 +108,27 @@ class Repository:
         with self._hub_errors():
             return self._find(filename) is not None
 
+    def settings(self, filename: str) -> dict[str, Any]:
+        """What a JSON file holds, or nothing if there is no such file."""
+        with self._hub_errors():
+            path = self._find(filename)
+        return {} if path is None else parse_object(file := WeightFile(path), 0, file.size)
+
+    def __str__(self) -> str:
+        subfolder = self.arguments.get("subfolder")
+        place = f"{subfolder!r} of {self.name!r}" if subfolder else repr(self.name)
+        return f"the cached files of {place}, as the Hub is not to be asked" if self._is_offline else place
+
+    @property
+    def _is_offline(self) -> bool:
+        return not self.is_local and bool(self.arguments.get("local_files_only") or huggingface_hub.is_offline_mode())
+
     def _formats(self, filename: str) -> list[str]:
         """A name that the config gives has no counterpart."""
-        standard = re.fullmatch(r"model(\..+)?\.safetensors", filename)
+        standard = re.fullmatch(rf"({'|'.join(_PICKLED_STEMS)})(\..+)?\.safetensors", filename)
         if standard is None or self.use_safetensors:
             return [filename]
-        pickled = f"pytorch_model{standard[1] or ''}.bin"
+        pickled = f"{_PICKLED_STEMS[standard[1]]}{standard[2] or ''}.bin"
         return [filename, pickled] if self.use_safetensors is None else [pickled]
 
     def _find(self, filename: str) -> Path | None:
@@ -94,12 +137,16 @@ class Repository:
             path = Path(self.name, self.arguments.get("subfolder") or "", filename)
             return path if path.exists() else None
         try:
-            return Path(huggingface_hub.hf_hub_download(self.name, filename, **self.arguments))
+            return self._download(filename)
         except EntryNotFoundError:
             return None
 
+    def _download(self, filename: str) -> Path:
+        return Path(huggingface_hub.hf_hub_download(self.name, filename, **self.arguments))
+
     def _remote_header(self, filename: str) -> Any:
-        access = {name: self.arguments.get(name) for name in ("revision", "token")}
+        revision = self.arguments.get("revision")
+        access = {"revision": getattr(revision, "resolved", revision), "token": self.arguments.get("token")}
         path = Path(self.arguments.get("subfolder") or "", filename).as_posix()
         try:
             return huggingface_hub.parse_safetensors_file_metadata(self.name, path, **access)
@@ -107,7 +154,7 @@ class Repository:
             raise self._cannot_describe(f"it has no {filename}") from None
 
     def _cannot_describe(self, reason: str) -> CheckpointError:
-        return CheckpointError(
+        return NoWeightsError(
             f"Cannot plan {self.name!r} without downloading it: {reason}, and the Hub tells no shapes for "
             f"pytorch_model.bin. Download it first (`hf download {self.name}`), or plan a model built from its config "
             "under outsize.init_empty_weights."
@@ -117,7 +164,9 @@ class Repository:
     def _hub_errors(self) -> Iterator[None]:
         try:
             yield
-        except (HfHubHTTPError, OSError) as error:
+        except CheckpointError:
+            raise
+        except Exception as error:  # the Hub's errors, and those of its HTTP library, have no common base
             raise CheckpointError(f"Cannot fetch {self.name!r}: {error}") from error
 
 

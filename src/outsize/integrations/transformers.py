@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -14,7 +14,7 @@ from outsize.checkpoint.matching import unwrapped
 from outsize.checkpoint.stored import StoredTensor
 from outsize.errors import CheckpointError, OutsizeError
 from outsize.integrations import quantized
-from outsize.integrations.hub import HUB_ARGUMENTS, Repository
+from outsize.integrations.hub import HUB_ARGUMENTS, Repository, take
 
 try:
     import transformers
@@ -38,16 +38,21 @@ def build(
 ) -> Any:
     """transformers' own loader does the renaming, fusing, casting and tying, on tensors that stay recipes."""
     settings = dict(kwargs)
-    repository = Repository.named(name_or_dir, _take(settings, HUB_ARGUMENTS))
+    repository = Repository.named(name_or_dir, take(settings, HUB_ARGUMENTS))
     # Stated outright, or transformers would offer to run the checkpoint's code.
     trust = {"trust_remote_code": settings.pop("trust_remote_code", False) is True}
-    code = trust | _take(settings, ["code_revision"])
-    for_loader = trust | _take(settings, _LOADER_ARGUMENTS) | {"dtype": dtype}
+    code = trust | take(settings, ["code_revision"])
+    for_loader = trust | take(settings, _LOADER_ARGUMENTS) | {"dtype": dtype}
     variant, given_config = settings.pop("variant", None), settings.pop("config", None)
     tolerates_wrong_shapes = settings.pop("ignore_mismatched_sizes", False)
 
     read_config = partial(_read_config, repository, given_config, settings)
-    config, unused = read_config(transformers.AutoConfig, **code)
+    try:
+        config, unused = read_config(transformers.AutoConfig, **code)
+    except CheckpointError:
+        if not _is_model_class(model_class) or model_class.config_class is None:
+            raise
+        config, unused = read_config(model_class.config_class)  # a kind of model that transformers does not list
     quantization = quantized.format_of(config, for_loader.get("quantization_config"))
     is_concrete = model_class is None or _is_model_class(model_class)
     remote_class = _remote_class(repository, config, model_class, code)
@@ -76,11 +81,10 @@ def build(
             f"{list(stored)} in the checkpoint and {list(expected)} in the model."
         )
     model.name_or_path = model.config.name_or_path = repository.name
+    if code["trust_remote_code"] and model.can_generate() and repository.holds("custom_generate/generate.py"):
+        generate = model.load_custom_generate(repository.name, **trust, **repository.arguments)
+        model.generate = partial(generate, model=model)
     return model
-
-
-def _take(arguments: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
-    return {name: arguments.pop(name) for name in names if name in arguments}
 
 
 def _load(
@@ -115,7 +119,7 @@ def _read_config(
             given or repository.name, return_unused_kwargs=True, **code, **repository.arguments, **settings
         )
     except (OSError, ValueError) as error:
-        raise CheckpointError(f"Cannot read the config of {repository.name!r}: {error}") from error
+        raise CheckpointError(f"Cannot read the config in {repository}: {error}") from error
     return config, {name: value for name, value in unused.items() if name in settings}
 
 
