@@ -6,7 +6,7 @@ Resident layers are copied too: the draft then reads a quarter of the bytes, and
 import copy
 import warnings
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -17,7 +17,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from outsize.checkpoint.layout import Layout
-from outsize.integrations.drafts.drafter import Drafter, Generation, Guess, rewind
+from outsize.integrations.drafts.drafter import Drafter, Generation, Guess, rewind, vocabulary_of
 from outsize.integrations.drafts.int4 import GROUP, Int4Matrix, packed_bytes
 from outsize.planning.inventory import Role, Weight, owner_of
 from outsize.planning.plan import Plan
@@ -27,6 +27,11 @@ from outsize.runtime.lazy import LazyWeight
 
 # What has no copy is streamed for every guess.
 _LEAST_COPIED = 3 / 4
+_EXAMPLE_TOKENS = 32
+# The first tokens of any text have huge activations, which a draft never meets.
+_UNUSUAL_TOKENS = 2
+
+Forward = Callable[[torch.Tensor], torch.Tensor]
 
 
 def describe(model: nn.Module, weights: Sequence[Weight]) -> list[Weight]:
@@ -63,24 +68,21 @@ class CopiedDraft(Drafter):
 
     def __init__(self, plan: Plan, model: Any) -> None:
         super().__init__(plan, model.config)
+        self._model = weakref.ref(model)
         # By module and not by name, since adapters move a layer down the tree.
-        self._layers = [weakref.ref(_layers_of(model, weight)[0]) for weight, _, _ in plan.draft]
+        self._shapes = weakref.WeakKeyDictionary({_layers_of(model, w)[0]: w.shape for w, _, _ in plan.draft})
         self._copies: weakref.WeakKeyDictionary[nn.Module, _Copy] = weakref.WeakKeyDictionary()
 
     @torch.no_grad()
     def build(self) -> None:
-        """A copy that is out of date costs only speed, so a sample is enough to notice an edit by."""
-        for reference, (planned, _, _) in zip(self._layers, self.plan.draft, strict=True):
-            if (layer := reference()) is None:
-                continue
-            weight: Any = layer.weight
-            if weight.shape != planned.shape:
-                self._copies.pop(layer, None)
-                continue
-            sample = weight[0, :GROUP].to("cpu", copy=True)
-            if layer not in self._copies or not torch.equal(sample, self._copies[layer].sample):
-                self._copies.pop(layer, None)  # there is no room for both
-                self._copies[layer] = _Copy(_quantize(weight.t() if isinstance(layer, Conv1D) else weight), sample)
+        """Runs the draft on random tokens, and copies each layer when its inputs arrive: one pass over the weights."""
+        if missing := self._drop_outdated():
+            model: Any = self._model()
+            forwards = self._forwards() | {layer: partial(self._copy_and_run, layer) for layer in missing}
+            _twin(model, forwards)(input_ids=_example_tokens(model, self.longest), use_cache=False)
+            for layer in missing:
+                if layer not in self._copies:  # such as an expert that no token chose
+                    self._copy(layer, None)
         super().build()
 
     def drop(self) -> None:
@@ -88,48 +90,87 @@ class CopiedDraft(Drafter):
         self._copies = weakref.WeakKeyDictionary()
 
     @contextmanager
-    def guessing(self, generation: Generation) -> Iterator[Guess | None]:
+    def guessing(self, generation: Generation) -> Iterator[Guess]:
         model, cache, cache_argument = generation
-        twin, length = self._twin(model), cache.get_seq_length()
-        vars(twin).pop("forward", None)  # one that was compiled or wrapped would lead to the model itself
+        twin, length = _twin(model, self._forwards()), cache.get_seq_length()
         arguments = {cache_argument: _with_strict_windows(cache), "use_cache": True}
         try:
-            yield (
-                (lambda tokens: twin(input_ids=tokens[:, -1:], **arguments).logits[:, -1]) if self.is_present else None
-            )
+            yield lambda tokens: twin(input_ids=tokens[:, -1:].to(model.device), **arguments).logits[:, -1]
         finally:
             rewind(cache, length)
 
-    def _twin(self, module: nn.Module) -> nn.Module:
-        """The same tensors and settings, as they are now, without the program's hooks."""
-        twin = object.__new__(type(module))
-        vars(twin).update(
-            vars(module),
-            _parameters=dict(module._parameters),
-            _buffers=dict(module._buffers),
-            _modules={name: child if child is None else self._twin(child) for name, child in module._modules.items()},
-            _forward_pre_hooks=_needed(module._forward_pre_hooks),
-            _forward_hooks=_needed(module._forward_hooks),
-            _compiled_call_impl=None,
+    def _drop_outdated(self) -> list[nn.Module]:
+        """Returns the layers to copy. An old copy costs only speed, so a sample is enough to notice an edit by."""
+        fitting = [layer for layer, shape in self._shapes.items() if _weight_of(layer).shape == shape]
+        self._copies = weakref.WeakKeyDictionary(
+            {
+                layer: found
+                for layer in fitting
+                if (found := self._copies.get(layer)) and torch.equal(found.sample, _sample_of(layer))
+            }
         )
-        if found := self._copies.get(module):
-            vars(twin)["forward"] = partial(found.matrix.linear, bias=module.bias)
-        return twin
+        return [layer for layer in fitting if layer not in self._copies]
+
+    def _forwards(self) -> dict[nn.Module, Forward]:
+        return {layer: partial(found.matrix.linear, bias=layer.bias) for layer, found in list(self._copies.items())}
+
+    def _copy_and_run(self, layer: nn.Module, x: torch.Tensor) -> torch.Tensor:
+        if layer not in self._copies:
+            inputs = x.flatten(0, -2)[_UNUSUAL_TOKENS:]
+            self._copy(layer, inputs if len(inputs) > _UNUSUAL_TOKENS else None)
+        return self._copies[layer].matrix.linear(x, layer.bias)
+
+    def _copy(self, layer: nn.Module, inputs: torch.Tensor | None) -> None:
+        weight = _weight_of(layer).t() if isinstance(layer, Conv1D) else _weight_of(layer)
+        self._copies[layer] = _Copy(_quantize(weight, inputs), _sample_of(layer))
+
+
+def _weight_of(layer: Any) -> torch.Tensor:
+    return layer.weight
+
+
+def _sample_of(layer: nn.Module) -> torch.Tensor:
+    return _weight_of(layer)[0, :GROUP].to("cpu", copy=True)
+
+
+def _example_tokens(model: Any, longest: float) -> torch.Tensor:
+    """Spread as words are, since tokenizers number the common ones first. The program's random state is left alone."""
+    shares = torch.rand(1, int(min(_EXAMPLE_TOKENS, longest)), generator=torch.Generator().manual_seed(0), device="cpu")
+    return (vocabulary_of(model) ** (0.25 + 0.75 * shares) - 1).long().to(model.device)
+
+
+def _quantize(weight: torch.Tensor, inputs: torch.Tensor | None) -> Int4Matrix:
+    """A streamed weight is borrowed whole where it can be, so that the next ones are read meanwhile."""
+    if isinstance(weight, LazyWeight):
+        streamer = weight._backing.streamer
+        if (route := streamer.route(weight._backing.weight, Layout.of(weight), weight.dtype)).fits:
+            return streamer.lend(route, lambda borrowed: Int4Matrix(borrowed, inputs))
+    return Int4Matrix(weight, inputs)
+
+
+def _twin(module: nn.Module, forwards: dict[nn.Module, Forward]) -> nn.Module:
+    """The same tensors and settings as they are now, with these `forwards` and without the program's hooks."""
+    twin = object.__new__(type(module))
+    vars(twin).update(
+        vars(module),
+        _parameters=dict(module._parameters),
+        _buffers=dict(module._buffers),
+        _modules={name: child if child is None else _twin(child, forwards) for name, child in module._modules.items()},
+        _forward_pre_hooks=_needed(module._forward_pre_hooks),
+        _forward_hooks=_needed(module._forward_hooks),
+        _compiled_call_impl=None,
+    )
+    if module in forwards:
+        vars(twin)["forward"] = forwards[module]
+    elif module._modules:
+        vars(twin).pop("forward", None)  # one that was compiled or wrapped would lead back to the model
+    return twin
 
 
 def _needed(hooks: dict[int, Any]) -> dict[int, Any]:
     return {
         key: hook for key, hook in hooks.items() if isinstance(getattr(hook, "__self__", 0), Crossing | PreloadHook)
     }
-
-
-def _quantize(weight: torch.Tensor) -> Int4Matrix:
-    """A streamed weight is borrowed whole where it can be, so that the next ones are read meanwhile."""
-    if isinstance(weight, LazyWeight):
-        streamer = weight._backing.streamer
-        if (route := streamer.route(weight._backing.weight, Layout.of(weight), weight.dtype)).fits:
-            return streamer.lend(route, Int4Matrix)
-    return Int4Matrix(weight)
 
 
 def _with_strict_windows(cache: Any) -> Any:

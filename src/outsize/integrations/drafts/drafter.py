@@ -54,6 +54,10 @@ class Drafter(Draft, ABC):
         """The call has ended."""
 
 
+def vocabulary_of(model: Any) -> int:
+    return model.config.get_text_config().vocab_size
+
+
 def rewind(cache: Any, length: int) -> None:
     if (excess := cache.get_seq_length() - length) > 0:
         cache.crop(-excess)

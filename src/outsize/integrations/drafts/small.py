@@ -11,7 +11,7 @@ import transformers
 from torch.nn import functional
 
 from outsize.errors import PlanError
-from outsize.integrations.drafts.drafter import Drafter, Generation, Guess, rewind
+from outsize.integrations.drafts.drafter import Drafter, Generation, Guess, rewind, vocabulary_of
 from outsize.integrations.drafts.generation import require_support
 from outsize.integrations.transformers import build
 from outsize.planning.inventory import Role, Weight, take_inventory
@@ -40,7 +40,7 @@ def describe(model: Any, weights: Sequence[Weight], name: str) -> list[Weight]:
     """The draft's weights, each under the names of the model's first, which puts them on its device."""
     draft = build(name, None, None, {}, download=False)
     require_support(draft)
-    ours, theirs = _vocabulary(model), _vocabulary(draft)
+    ours, theirs = vocabulary_of(model), vocabulary_of(draft)
     if abs(ours - theirs) > ours * _PADDING_SHARE:
         raise PlanError(
             f"The draft {name!r} has {theirs} tokens and the model {ours}. "
@@ -48,10 +48,6 @@ def describe(model: Any, weights: Sequence[Weight], name: str) -> list[Weight]:
         )
     sizes = [weight.nbytes for weight, _ in take_inventory(draft, None, ClassSet(), {})]
     return [replace(weights[0], nbytes=nbytes, role=Role.FIXED) for nbytes in sizes]
-
-
-def _vocabulary(model: Any) -> int:
-    return model.config.get_text_config().vocab_size
 
 
 class SmallDraft(Drafter):
@@ -81,14 +77,14 @@ class SmallDraft(Drafter):
         rewind(cache, generation.cache.get_seq_length())
 
         def guess(tokens: torch.Tensor) -> torch.Tensor:
-            unread = tokens[:, cache.get_seq_length() :].to(draft.device).clamp(max=_vocabulary(draft) - 1)
+            unread = tokens[:, cache.get_seq_length() :].to(draft.device).clamp(max=vocabulary_of(draft) - 1)
             last_only = {"logits_to_keep": 1} if draft._supports_logits_to_keep() else {}
             for piece in unread.split(_TOKENS_AT_ONCE, 1):
                 logits = draft(
                     input_ids=piece, use_cache=True, **{generation.cache_argument: cache}, **last_only
                 ).logits
             return functional.pad(
-                logits[:, -1], (0, _vocabulary(generation.model) - logits.shape[-1]), value=-torch.inf
+                logits[:, -1], (0, vocabulary_of(generation.model) - logits.shape[-1]), value=-torch.inf
             )
 
         yield None if draft is None else guess
