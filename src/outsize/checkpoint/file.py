@@ -4,6 +4,8 @@ import errno
 import io
 import os
 import stat
+import weakref
+from collections.abc import Iterable
 from pathlib import Path
 
 from outsize.errors import CheckpointError
@@ -30,6 +32,15 @@ class WeightFile:
         self.size = status.st_size
         self.owner = status.st_uid
         self._identity = _identity(status)
+        _files.add(self)
+
+    def hold(self) -> None:
+        """From now on the file is reached through a descriptor, so it may lose its name."""
+        with self.opened() as stream:
+            descriptor = os.dup(stream.fileno())
+        weakref.finalize(self, os.close, descriptor)
+        self._name = b"/dev/fd/%d" % descriptor
+        _files.discard(self)
 
     def opened(self) -> io.FileIO:
         """An object closes itself when Ctrl-C strikes before the caller has it. A bare descriptor would leak."""
@@ -82,6 +93,18 @@ class WeightFile:
 
     def _changed(self) -> CheckpointError:
         return CheckpointError(f"{str(self.path)!r} changed after the model was loaded from it. Load the model again.")
+
+
+_files: "weakref.WeakSet[WeightFile]" = weakref.WeakSet()
+
+
+def keep_readable(paths: Iterable[Path]) -> None:
+    """Before these files are replaced: every model in this process that reads them keeps what they hold now."""
+    identities = {_identity(path.stat()) for path in paths if path.exists()}
+    # Not plain iteration, which fails if another thread opens a file meanwhile.
+    for file in [reference() for reference in _files.data.copy()]:  # type: ignore[attr-defined]
+        if file and file._identity in identities and os.path.exists(file._name):  # noqa: PTH110
+            file.hold()
 
 
 def _identity(status: os.stat_result) -> tuple[int, int, int]:
