@@ -1,6 +1,10 @@
+import json
+import os
+import pty
 import re
 import subprocess
 import sys
+from contextlib import redirect_stderr
 from pathlib import Path
 
 import pytest
@@ -20,6 +24,11 @@ NO_SPECIAL_TOKENS = {"vocab_size": VOCABULARY_SIZE, "bos_token_id": None, "eos_t
 ENCODER_SHAPE = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
 ON_CPU = ("--device-map", "cpu")
 ON_DISK = ("--device-map", "disk", "--max-memory", "cpu=500MB")
+STREAMING = ("--max-memory", "cpu=4MB", "--reserve", "100KB")
+ON_A_GPU = ("--no-probe", "--max-memory", "0=104MB", "--max-memory", "cpu=3MB", "--reserve", "0")
+CHAT_TEMPLATE = (
+    "{% for turn in messages %}{{ 'w1' if turn.role == 'user' else 'w2' }} {{ turn.content }} {% endfor %}w2"
+)
 HOSTILE_TEXT = "[red]:smile:\x1b]0;title\x07\x9b2J\r[/nothing]"
 HOSTILE_TEXT_SHOWN = r"[red]:smile:\x1b]0;title\x07\x9b2J[/nothing]"
 
@@ -72,8 +81,16 @@ def plain_reply(folder, prompt=PROMPT, *, max_new_tokens=8, **options):
     return tokenizer.decode(tokens[0, -max_new_tokens:], skip_special_tokens=True) + "\n"
 
 
-def invoke(*arguments):
-    return CliRunner().invoke(app, [str(argument) for argument in arguments], catch_exceptions=False)
+def invoke(*arguments, charset="utf-8", **options):
+    return CliRunner(charset).invoke(app, [str(argument) for argument in arguments], catch_exceptions=False, **options)
+
+
+def chat(folder, *lines, max_new_tokens=4):
+    return invoke("run", folder, *ON_DISK, "--max-new-tokens", max_new_tokens, input="\n".join(lines))
+
+
+def planned(folder, *options):
+    return json.loads(invoke("plan", folder, "--json", *options).stdout)
 
 
 def run(folder, *options, prompt=PROMPT, max_new_tokens=8):
@@ -97,6 +114,13 @@ def llama_folder(tmp_path_factory):
     return save_model(tmp_path_factory.mktemp("llama"))
 
 
+@pytest.fixture(autouse=True)
+def _quick_measurements(monkeypatch):
+    monkeypatch.setattr("outsize.speed._SAMPLE_SECONDS", 0)
+    monkeypatch.setattr("outsize.speed._SAMPLE_BYTES", 2**20)
+    monkeypatch.setattr("outsize.speed._WIDTH", 64)
+
+
 @pytest.mark.parametrize("placement", [ON_CPU, ON_DISK], ids=["resident", "streamed"])
 @pytest.mark.parametrize("build", [tiny_llama, tiny_gpt2, tiny_t5])
 def test_run_prints_the_plain_models_reply(tmp_path, build, placement):
@@ -110,6 +134,40 @@ def test_run_uses_the_chat_template(tmp_path):
     template = "w1 {{ messages[0].content }}{% if add_generation_prompt %} w2{% endif %}"
     folder = save_model(tmp_path, chat_template=template)
     assert run(folder, *ON_CPU).stdout == plain_reply(folder, f"w1 {PROMPT} w2") != plain_reply(folder)
+
+
+@pytest.mark.parametrize("build", [tiny_llama, tiny_t5])
+@pytest.mark.parametrize("rewrites_past", [False, True])
+def test_a_chat_remembers_what_was_said(tmp_path, build, rewrites_past):
+    template = ("w{{ messages | length + 10 }} " if rewrites_past else "") + CHAT_TEMPLATE
+    folder = save_model(tmp_path, build, chat_template=template)
+    first = plain_reply(folder, f"{'w11 ' * rewrites_past}w1 w5 w2", max_new_tokens=4)
+    second = plain_reply(folder, f"{'w13 ' * rewrites_past}w1 w5 w2 {first} w1 w9 w2", max_new_tokens=4)
+    assert chat(folder, "w5", "  ", "w9").stdout == first + second
+
+
+def test_a_chat_computes_only_what_is_new(tmp_path):
+    folder, lengths = save_model(tmp_path, chat_template=CHAT_TEMPLATE), []
+
+    def note_length(module, inputs):
+        if isinstance(module, torch.nn.Embedding):
+            lengths.append(inputs[0].numel())
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(note_length):
+        chat(folder, "w5", "w9")
+    assert lengths == [3, 1, 1, 1, 4, 1, 1, 1]
+
+
+def test_a_chat_outlives_the_context(tmp_path):
+    folder = save_model(tmp_path, tiny_gpt2, chat_template=CHAT_TEMPLATE)
+    result = chat(folder, "w5", "w9", "w12")
+    _, second, third = result.stdout.splitlines(keepends=True)
+    assert third == plain_reply(folder, f"w1 w9 w2 {second} w1 w12 w2", max_new_tokens=4)
+    assert "forgotten" in result.stderr
+
+
+def test_a_chat_needs_a_template(llama_folder):
+    assert_refused(chat(llama_folder, "w5"), "no chat template", "--prompt")
 
 
 def test_run_is_greedy_whatever_the_model_prefers(tmp_path):
@@ -200,8 +258,52 @@ def test_an_errors_text_is_shown_and_not_obeyed(llama_folder):
     ],
 )
 def test_plan_prints_the_librarys_plan(llama_folder, options, keywords):
-    result = invoke("plan", llama_folder, *options)
-    assert (result.exit_code, result.stdout) == (0, f"{outsize.plan(str(llama_folder), **keywords)}\n")
+    found, plan = planned(llama_folder, *options), outsize.plan(str(llama_folder), **keywords)
+    assert (found["device_map"], found["streamed_bytes"]) == (plan.device_map, plan.streamed_bytes)
+    parts = found["devices"]["cpu"]
+    assert (parts["weights"], parts["reserve"]) == (plan.resident_bytes["cpu"], plan.reserve["cpu"])
+    assert parts.pop("budget") == plan.budget.limits["cpu"] == sum(parts.values())
+
+
+def test_plan_predicts_from_this_machines_speeds(llama_folder):
+    found = planned(llama_folder, *STREAMING)
+    assert found["speeds"]["measured"].keys() == {"disk", "memory", "flops", "call_seconds"}
+    assert 0 < found["seconds_per_token"] < found["cold_seconds_per_token"]
+    assert found["busy_seconds_per_token"]["disk"] == 0  # the page cache has room
+
+
+def test_plan_predicts_for_another_machine_from_the_speeds_given(llama_folder):
+    found = planned(llama_folder, *ON_A_GPU, "--disk-speed", "1KB/s", "--memory-speed", "1TB", "--link-speed", "1MB/s")
+    on_disk = found["streamed_bytes"] - found["devices"]["cpu"]["weights"]
+    assert found["busy_seconds_per_token"]["link"] == pytest.approx(found["streamed_bytes"] / 1e6, rel=0.05)
+    assert found["seconds_per_token"] == pytest.approx(on_disk / 1e3, rel=0.05)
+
+
+def test_plan_names_the_speeds_that_it_cannot_measure(llama_folder):
+    assert planned(llama_folder, *ON_A_GPU)["seconds_per_token"] is None
+    assert "Give --memory-speed and --link-speed" in invoke("plan", llama_folder, *ON_A_GPU).stdout
+
+
+@pytest.mark.parametrize("rate", ["0", "fast", "-1GB/s"])
+def test_a_speed_that_is_none_is_refused(llama_folder, rate):
+    assert_refused(invoke("plan", llama_folder, "--disk-speed", rate), "--disk-speed")
+
+
+@pytest.mark.parametrize(("charset", "marks"), [("utf-8", "■ ·"), ("ascii", "# .")])
+def test_the_map_shows_each_layers_tier(llama_folder, charset, marks):
+    tiers = ("--device-map", "=cpu", "--device-map", "model.layers.1.mlp=disk", "--max-memory", "100MB")
+    screen = invoke("plan", llama_folder, *tiers, charset=charset).stdout
+    assert re.search(rf"mlp.up_proj +1.05MB  {re.escape(marks)}$", screen, re.MULTILINE)
+    assert re.search(rf"self_attn.q_proj +524KB  {marks[0]} {marks[0]}$", screen, re.MULTILINE)
+    assert "per token" in screen and "\x1b" not in screen
+
+
+def test_the_map_of_many_layers_fits_a_narrow_terminal(tmp_path):
+    config = transformers.LlamaConfig(**{**ENCODER_SHAPE, "num_hidden_layers": 40}, **NO_SPECIAL_TOKENS)
+    transformers.LlamaForCausalLM(config).save_pretrained(tmp_path)
+    screen = invoke("plan", tmp_path, *ON_DISK, env={"COLUMNS": "40"}).stdout
+    assert max(map(len, screen.splitlines())) <= 40
+    assert re.search(r"0 +39\n.*q_proj +164KB  ·+\n.*k_proj", screen)
 
 
 @pytest.mark.parametrize("command", [["plan"], ["run", "--prompt", PROMPT]], ids=["plan", "run"])
@@ -220,6 +322,23 @@ def test_plan_prints_the_librarys_plan(llama_folder, options, keywords):
 )
 def test_a_bad_option_gives_one_message(llama_folder, command, options, phrase):
     assert_refused(invoke(*command, llama_folder, *options), phrase)
+
+
+def test_an_unforeseen_error_has_a_traceback_only_when_asked(llama_folder, monkeypatch):
+    monkeypatch.setattr("outsize.from_pretrained", lambda *args, **kwargs: {}["nothing"])
+    assert_refused(quiet := run(llama_folder), "KeyError", "--verbose")
+    assert "Traceback" not in quiet.stderr and "Traceback" in run(llama_folder, "--verbose").stderr
+
+
+def test_progress_shows_on_a_terminal_and_nowhere_else(llama_folder, monkeypatch, capsys):
+    monkeypatch.setenv("TERM", "xterm")
+    outsize.from_pretrained(llama_folder, device_map="cpu")
+    assert capsys.readouterr() == ("", "")
+    screen, terminal = pty.openpty()
+    with os.fdopen(screen, "rb", buffering=0) as shown, os.fdopen(terminal, "w") as stream, redirect_stderr(stream):
+        outsize.from_pretrained(llama_folder, device_map="cpu")
+        print("done", file=stream, flush=True)
+        assert b"Loading" in shown.read(4096)
 
 
 def test_a_folder_without_a_model_gives_one_message(tmp_path):

@@ -1,12 +1,22 @@
-"""The commands and their options."""
+"""The commands. What needs transformers is imported once the library has had the chance to say that it is missing."""
 
+import json
+from contextlib import ExitStack
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 import outsize
-from outsize.cli.terminal import errors_as_messages, print_output
-from outsize.errors import OutsizeError
+from outsize.cli.companions import copy_files, find_companions
+from outsize.cli.forecast import forecast
+from outsize.cli.options import DeviceMap, Dtype, MaxMemory, Model, Reserve, Revision, Verbose, loading_options
+from outsize.cli.plan_screen import print_forecast
+from outsize.cli.terminal import print_note, print_output, reporting
+from outsize.cli.trace import trace_calls
+from outsize.planning.prediction import Step
+from outsize.planning.sizes import format_size, parse_size
+from outsize.tracing import record
 
 app = typer.Typer(
     help="Run a PyTorch model that does not fit in memory.",
@@ -14,54 +24,11 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-
-Model = Annotated[str, typer.Argument(metavar="MODEL", help="A name on the Hugging Face Hub, or a folder.")]
-MaxMemory = Annotated[
-    list[str] | None,
-    typer.Option(
-        metavar="SIZE",
-        help="One size, such as 1GB, or DEVICE=SIZE once per device, such as 0=8GB and cpu=20GB.",
-        show_default="what is free",
-    ),
-]
-DeviceMap = Annotated[
-    list[str] | None,
-    typer.Option(
-        metavar="MAP",
-        help="auto, balanced, balanced_low_0, sequential, one device, or MODULE=DEVICE once per module.",
-        show_default="auto",
-    ),
-]
-Reserve = Annotated[
-    str | None,
-    typer.Option(
-        metavar="SIZE", help="The part of the budget kept for activations and the KV cache.", show_default="estimated"
-    ),
-]
-Dtype = Annotated[
-    str | None, typer.Option(help="The type to compute in, such as bfloat16.", show_default="the checkpoint's")
-]
-Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit on the Hub.")]
+_ELSEWHERE = "For another machine"
 
 
-@app.command()
-def run(
-    model: Model,
-    prompt: Annotated[str, typer.Option(help="The text to answer or continue.")],
-    max_memory: MaxMemory = None,
-    max_new_tokens: Annotated[int, typer.Option(min=1, help="The most tokens to generate.")] = 128,
-    dtype: Dtype = None,
-    device_map: DeviceMap = None,
-    reserve: Reserve = None,
-    revision: Revision = None,
-) -> None:
-    """Generate text greedily, then report the speed and the memory used."""
-    with errors_as_messages():
-        loaded = outsize.from_pretrained(model, **_options(max_memory, device_map, reserve, dtype, revision))
-        # This imports transformers. Where that is missing, the call above has already said how to install it.
-        from outsize.cli.generation import stream_reply
-
-        stream_reply(loaded, prompt, name=model, revision=revision, max_new_tokens=max_new_tokens)
+def _speed(of_what: str) -> Any:
+    return typer.Option(metavar="RATE", help=of_what, show_default="measured here", rich_help_panel=_ELSEWHERE)
 
 
 @app.command()
@@ -72,41 +39,104 @@ def plan(
     device_map: DeviceMap = None,
     reserve: Reserve = None,
     revision: Revision = None,
+    batch: Annotated[int, typer.Option(min=1, metavar="N", help="Sequences generated together.")] = 1,
+    prompt_tokens: Annotated[int, typer.Option(min=1, metavar="N", help="The length of each prompt.")] = 128,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, in bytes and seconds.")] = False,
+    no_probe: Annotated[
+        bool, typer.Option("--no-probe", help="Take --max-memory as given, GPUs too.", rich_help_panel=_ELSEWHERE)
+    ] = False,
+    disk_speed: Annotated[str | None, _speed("Of sequential reads, such as 7GB/s.")] = None,
+    memory_speed: Annotated[str | None, _speed("Of the memory of the device that computes.")] = None,
+    link_speed: Annotated[str | None, _speed("From RAM to a GPU.")] = None,
+    verbose: Verbose = False,
 ) -> None:
-    """Show where the weights would go, without downloading them."""
-    with errors_as_messages():
-        print_output(str(outsize.plan(model, **_options(max_memory, device_map, reserve, dtype, revision))))
+    """Say whether a model will run, and how fast, without downloading its weights."""
+    with reporting(verbose):
+        rates = {"disk": disk_speed, "memory": memory_speed, "link": link_speed}
+        given = {name: _parse_rate(rate, f"--{name}-speed") for name, rate in rates.items() if rate is not None}
+        options = loading_options(max_memory, device_map, reserve, dtype, revision)
+        found = forecast(model, options, Step(batch, prompt_tokens), given, probe=not no_probe)
+        if as_json:
+            print_output(json.dumps(found.as_json(), indent=2))
+        else:
+            print_forecast(found)
 
 
-def _options(
-    max_memory: list[str] | None,
-    device_map: list[str] | None,
-    reserve: str | None,
-    dtype: str | None,
-    revision: str | None,
-) -> dict[str, Any]:
-    """Return the options that were given, leaving their defaults and their checks to the library."""
-    options = {
-        "max_memory": _one_or_pairs(max_memory, "--max-memory", "DEVICE=SIZE"),
-        "device_map": _one_or_pairs(device_map, "--device-map", "MODULE=DEVICE"),
-        "reserve": reserve,
-        "dtype": dtype,
-        "revision": revision,
-    }
-    return {name: value for name, value in options.items() if value is not None}
+@app.command()
+def run(
+    model: Model,
+    prompt: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="The text to answer or continue.", show_default="hold a chat")
+    ] = None,
+    max_memory: MaxMemory = None,
+    max_new_tokens: Annotated[int, typer.Option(min=1, metavar="N", help="The most tokens in a reply.")] = 256,
+    draft: Annotated[
+        str | None, typer.Option(metavar="MODEL", help='A small model that guesses tokens ahead, or "self".')
+    ] = None,
+    trace: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write a timeline of reads, copies and compute for Perfetto.")
+    ] = None,
+    dtype: Dtype = None,
+    device_map: DeviceMap = None,
+    reserve: Reserve = None,
+    revision: Revision = None,
+    verbose: Verbose = False,
+) -> None:
+    """Answer a prompt or hold a chat, and report the speed and the memory used."""
+    with reporting(verbose), ExitStack() as stack:
+        options = loading_options(max_memory, device_map, reserve, dtype, revision, draft=draft)
+        loaded = outsize.from_pretrained(model, **options)
+        from outsize.cli.generation import Conversation
+
+        conversation = Conversation(loaded, model, revision, max_new_tokens)
+        if trace is not None:
+            timeline = stack.enter_context(record(stack.enter_context(trace.expanduser().open("w"))))
+            stack.enter_context(trace_calls(loaded, timeline))
+        if prompt is None:
+            conversation.chat()
+        else:
+            conversation.answer(prompt)
 
 
-def _one_or_pairs(entries: list[str] | None, option: str, pair_form: str) -> str | dict[str, str] | None:
-    if not entries:
-        return None
-    if len(entries) == 1 and "=" not in entries[0]:
-        return entries[0]
-    pairs = {}
-    for entry in entries:
-        key, equals, value = (part.strip() for part in entry.partition("="))
-        if not equals:
-            raise OutsizeError(f'{option} is repeated, so write each as {pair_form}, not "{entry}".')
-        if key in pairs:
-            raise OutsizeError(f'{option} names "{key}" twice. Keep one of them.')
-        pairs[key] = value
-    return pairs
+@app.command()
+def quantize(
+    model: Model,
+    out: Annotated[Path, typer.Argument(metavar="OUT", file_okay=False, help="The folder for the result.")],
+    scheme: Annotated[str, typer.Option(metavar="NAME", help="How to quantize.")] = "fp8-dynamic",
+    max_memory: MaxMemory = None,
+    ignore: Annotated[
+        list[str] | None,
+        typer.Option(metavar="MODULE", help="A module to leave as it is. Repeat for more.", show_default="lm_head"),
+    ] = None,
+    max_shard_size: Annotated[str, typer.Option(metavar="SIZE", help="The most in one file.")] = "5GB",
+    offload_dir: Annotated[
+        Path | None,
+        typer.Option(metavar="FOLDER", help="Where weights wait until they are saved.", show_default="in your cache"),
+    ] = None,
+    dtype: Dtype = None,
+    device_map: DeviceMap = None,
+    reserve: Reserve = None,
+    revision: Revision = None,
+    verbose: Verbose = False,
+) -> None:
+    """Write a quantized copy of a model, with its tokenizer, inside the budget."""
+    with reporting(verbose):
+        out, shard_bytes = out.expanduser(), parse_size(max_shard_size, "--max-shard-size")
+        options = loading_options(max_memory, device_map, reserve, dtype, revision, offload_dir=offload_dir)
+        loaded = outsize.from_pretrained(model, **options)
+        companions = find_companions(loaded.name_or_path, revision)
+        before = _weight_bytes(loaded)
+        outsize.quantize(loaded, scheme, **({"ignore": ignore} if ignore else {}))
+        outsize.save(loaded, out, max_shard_size=shard_bytes)
+        copy_files(companions, out)
+        print_note(f"Wrote {out}: {format_size(_weight_bytes(loaded))} of weights, from {format_size(before)}.")
+
+
+def _parse_rate(text: str, option: str) -> int:
+    if rate := parse_size(text.removesuffix("/s"), option):
+        return rate
+    raise outsize.OutsizeError(f'{option} is zero. Write a rate such as "7GB/s".')
+
+
+def _weight_bytes(model: Any) -> int:
+    return sum(weight.nbytes for weight in model.parameters())

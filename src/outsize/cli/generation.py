@@ -1,52 +1,145 @@
-"""What `outsize run` does with a loaded model: a prompt in, a streamed reply and its cost out."""
+"""What `outsize run` does with a loaded model: text in, a streamed reply and its cost out."""
 
+import sys
 import time
+from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, TextStreamer
+from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 import outsize
-from outsize.cli.terminal import print_note, print_output
+from outsize.cli.terminal import name_of, print_note, print_output, typed_lines
 from outsize.errors import CheckpointError, OutsizeError
 from outsize.planning.sizes import format_size
+from outsize.progress import waiting
+
+Messages = list[dict[str, str]]
+_GROWING_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer)
 
 
-def stream_reply(model: Any, prompt: str, *, name: str, revision: str | None, max_new_tokens: int) -> None:
-    _require_text_generation(model, name)
-    tokenizer = _load_tokenizer(name, revision)
-    input_ids = torch.tensor([_encode(tokenizer, prompt)], device=model.device)
-    allowed_tokens = _fit_to_context(model.config, input_ids.shape[1], max_new_tokens)
-    streamer = _TimedStreamer(tokenizer)
-    model.generate(
-        input_ids=input_ids,
-        attention_mask=torch.ones_like(input_ids),
-        max_new_tokens=allowed_tokens,
-        do_sample=False,
-        num_beams=1,
-        streamer=streamer,
-    )
-    if len(streamer.token_seconds) == allowed_tokens < max_new_tokens:
-        print_note("Stopped at the end of the model's context.")
-    print_note(_describe_cost(model, streamer.token_seconds))
+class Conversation:
+    def __init__(self, model: Any, name: str, revision: str | None, max_new_tokens: int) -> None:
+        _require_text_generation(model, name)
+        self._model, self._name, self._max_new_tokens = model, name, max_new_tokens
+        self._tokenizer = _load_tokenizer(name, revision)
+        # Past its context, a model with learned positions would crash.
+        context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+        self._context: int = context if context and context > 0 else sys.maxsize
+        self._cache: Any = None
+        self._cached_tokens: list[int] = []
+
+    def answer(self, prompt: str) -> None:
+        self._reply(self._encode([{"role": "user", "content": prompt}], "--prompt"))
+
+    def chat(self) -> None:
+        if not self._tokenizer.chat_template:
+            raise OutsizeError(f'"{self._name}" has no chat template. Give it a --prompt to continue.')
+        history: Messages = []
+        for line in typed_lines():
+            messages = self._latest([*history, {"role": "user", "content": line}])
+            try:
+                reply = self._reply(self._encode(messages, "The message"))
+            except KeyboardInterrupt:
+                print_note("\nStopped. The model will not remember this message.")
+            else:
+                history = [*messages, {"role": "assistant", "content": reply}]
+
+    def _latest(self, messages: Messages) -> Messages:
+        """Forgets the earliest exchanges, where the context has no room for them and a reply."""
+        room, start = self._context - min(self._max_new_tokens, self._context // 2), 0
+        while start + 1 < len(messages) and len(self._tokens(messages[start:])) > room:
+            start += 2
+        if start:
+            print_note("The context is full, so the start of the chat is forgotten.")
+        return messages[start:]
+
+    def _tokens(self, messages: Messages) -> list[int]:
+        if not _is_text(messages[-1]["content"]):
+            return []
+        if not self._tokenizer.chat_template:
+            return self._tokenizer.encode(messages[-1]["content"])
+        text = str(self._tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False))
+        return self._tokenizer.encode(text, add_special_tokens=False)  # The template has written them.
+
+    def _encode(self, messages: Messages, subject: str) -> list[int]:
+        text = messages[-1]["content"]
+        if not _is_text(text):
+            raise OutsizeError(f"{subject} holds bytes that are not text. Convert it to UTF-8.")
+        if not (tokens := self._tokens(messages)):
+            raise OutsizeError(f'{subject} "{text}" gives this model no tokens to start from. Write some text.')
+        if len(tokens) > self._context:
+            raise OutsizeError(
+                f"{subject} has {len(tokens)} tokens, but this model takes at most {self._context}. Shorten it."
+            )
+        return tokens
+
+    def _reply(self, tokens: list[int]) -> str:
+        taken = 1 if self._model.config.is_encoder_decoder else len(tokens)
+        allowed = min(self._max_new_tokens, max(self._context - taken, 1))
+        read_before = outsize.stats(self._model).bytes_read
+        with ExitStack() as wait:
+            wait.enter_context(waiting("Reading the prompt"))
+            streamer = _TimedStreamer(self._tokenizer, wait.close)
+            self._generate(tokens, allowed, streamer)
+        if len(streamer.token_seconds) == allowed:
+            limit = "the end of the model's context" if allowed < self._max_new_tokens else "--max-new-tokens"
+            print_note(f"Stopped at {limit}.")
+        print_note(_describe_cost(outsize.stats(self._model), read_before, streamer.token_seconds))
+        return streamer.text
+
+    def _generate(self, tokens: list[int], max_new_tokens: int, streamer: TextStreamer) -> None:
+        """Starts from the last reply's KV cache where the tokens go on from it. Some templates rewrite the past."""
+        cache, self._cache = self._cache, None
+        if tokens[:-1][: len(self._cached_tokens)] != self._cached_tokens:
+            cache = None
+        input_ids = torch.tensor([tokens], device=self._model.device)
+        output = self._model.generate(
+            input_ids=input_ids,
+            attention_mask=torch.ones_like(input_ids),
+            max_new_tokens=max_new_tokens,
+            do_sample=False,
+            num_beams=1,
+            streamer=streamer,
+            return_dict_in_generate=True,
+            **({} if cache is None else {"past_key_values": cache, "cache_implementation": None}),
+        )
+        if _takes_a_further_prompt(output.past_key_values):
+            self._cache = output.past_key_values
+            self._cached_tokens = output.sequences[0, : self._cache.get_seq_length()].tolist()
 
 
 class _TimedStreamer(TextStreamer):
     """Prints the reply as it comes, and notes how long after the start each token came."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, on_token: Callable[[], None]) -> None:
         super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
+        self.text = ""
         self.token_seconds: list[float] = []
+        self._on_token = on_token
         self._start = time.perf_counter()
 
     def put(self, value: torch.Tensor) -> None:
         if not self.next_tokens_are_prompt:
             self.token_seconds += [time.perf_counter() - self._start] * value.numel()
+            self._on_token()
         super().put(value)
 
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        self.text += text
         print_output(text, end="\n" if stream_end else "")
+
+
+def _takes_a_further_prompt(cache: Any) -> bool:
+    """Only plain keys and values do: an encoder reads the whole chat anew, and recurrent states step token by token."""
+    return type(cache) is DynamicCache and all(type(layer) in _GROWING_LAYERS for layer in cache.layers)
+
+
+def _is_text(text: str) -> bool:
+    return text == text.encode(errors="replace").decode()
 
 
 def _require_text_generation(model: Any, name: str) -> None:
@@ -71,43 +164,12 @@ def _load_tokenizer(name: str, revision: str | None) -> PreTrainedTokenizerBase:
     return tokenizer
 
 
-def _encode(tokenizer: PreTrainedTokenizerBase, prompt: str) -> list[int]:
-    try:
-        prompt.encode()
-    except UnicodeEncodeError:
-        raise OutsizeError("--prompt holds bytes that are not text. Convert it to UTF-8.") from None
-    if tokenizer.chat_template:
-        chat = [{"role": "user", "content": prompt}]
-        text = str(tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False))
-        tokens = tokenizer.encode(text, add_special_tokens=False)  # The template has written them.
-    else:
-        tokens = tokenizer.encode(prompt)
-    if not tokens:
-        raise OutsizeError(f'--prompt "{prompt}" gives this model no tokens to start from. Write some text.')
-    return tokens
-
-
-def _fit_to_context(config: Any, prompt_tokens: int, max_new_tokens: int) -> int:
-    """Return how many tokens can be generated. Past its context, a model with learned positions would crash."""
-    context = getattr(config.get_text_config(), "max_position_embeddings", None)
-    if context is None or context <= 0:
-        return max_new_tokens
-    if prompt_tokens > context:
-        raise OutsizeError(f"--prompt has {prompt_tokens} tokens, but this model takes at most {context}. Shorten it.")
-    taken = 1 if config.is_encoder_decoder else prompt_tokens
-    return min(max_new_tokens, max(context - taken, 1))
-
-
-def _describe_cost(model: Any, token_seconds: list[float]) -> str:
-    stats = outsize.stats(model)
+def _describe_cost(stats: outsize.Stats, read_before: int, token_seconds: list[float]) -> str:
     count, first, last = len(token_seconds), token_seconds[0], token_seconds[-1]
-    # The first token also pays for the prompt, so the speed is that of the others.
-    speed = (count - 1) / (last - first) if last > first else count / last
-    peaks = ", ".join(
-        f"{format_size(nbytes)} on {f'GPU {device}' if isinstance(device, int) else device}"
-        for device, nbytes in stats.peak_bytes.items()
-    )
+    # The first token also pays for the prompt, so the speed is that of those that came later.
+    speed = (count - token_seconds.count(first)) / (last - first) if last > first else count / last
+    peaks = ", ".join(f"{format_size(nbytes)} on {name_of(device)}" for device, nbytes in stats.peak_bytes.items())
     return (
         f"{count} {'token' if count == 1 else 'tokens'}, {speed:.2f} tokens/s (the first after {first:.2f} s), "
-        f"{format_size(stats.bytes_read // count)} read per token, peak memory {peaks}"
+        f"{format_size((stats.bytes_read - read_before) // count)} read per token, peak memory {peaks}"
     )

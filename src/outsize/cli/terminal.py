@@ -1,14 +1,18 @@
-"""Printing of text that others wrote: a model's output, its names, and errors that quote them."""
+"""The terminal: printing of text that others wrote, such as a model's output and its names; errors; the log."""
 
+import logging
 import sys
+import traceback
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TextIO
 
 import typer
 from rich.console import Console
 from rich.text import Text
 
+from outsize.accelerator import Device
 from outsize.errors import OutsizeError
 
 # A terminal obeys these rather than showing them. Carriage returns are dropped, so that CRLF text reads normally.
@@ -20,24 +24,63 @@ _CONTROLS = {
 
 
 def print_output(text: str, *, end: str = "\n") -> None:
-    print(_printable(text, sys.stdout), end=end, flush=True)
+    print(printable(text, sys.stdout), end=end, flush=True)
 
 
 def print_note(text: str, *, style: str = "dim") -> None:
-    Console(stderr=True).print(Text(_printable(text, sys.stderr), style=style), soft_wrap=True)
+    Console(stderr=True).print(Text(printable(text, sys.stderr), style=style), soft_wrap=True)
+
+
+def printable(text: str, stream: TextIO) -> str:
+    encoding = stream.encoding or "utf-8"
+    return text.translate(_CONTROLS).encode(encoding, "backslashreplace").decode(encoding)
+
+
+def name_of(place: Device | str) -> str:
+    return f"GPU {place}" if isinstance(place, int) else place
+
+
+def typed_lines() -> Iterator[str]:
+    """The lines of standard input that are not blank, with a prompt and line editing on a terminal."""
+    is_typed = sys.stdin.isatty() and sys.stdout.isatty()
+    if is_typed:
+        import readline  # noqa: F401  (importing it changes `input`)
+
+        print_note("Ctrl-C stops a reply. Ctrl-D ends the chat.")
+    with suppress(EOFError):
+        while True:
+            if line := input("\n> " if is_typed else "").strip():
+                yield line
+    if is_typed:
+        print_output("")
 
 
 @contextmanager
-def errors_as_messages() -> Iterator[None]:
+def reporting(verbose: bool) -> Iterator[None]:
+    """Turns errors, warnings and Outsize's log into lines on standard error."""
+    logger, handler = logging.getLogger("outsize"), _Notes()
+    level = logger.level
+    logger.addHandler(handler)
+    logger.setLevel(logging.DEBUG if verbose else logging.WARNING)
     try:
-        yield
-    except OutsizeError as error:
-        print_note(f"error: {error}", style="red")
-        raise typer.Exit(1) from None
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: logger.warning("%s", message)
+            yield
     except KeyboardInterrupt:
         raise typer.Exit(130) from None
+    except BrokenPipeError:  # the reader has had enough, and typer ends quietly
+        raise
+    except Exception as error:
+        logger.debug("%s", traceback.format_exc().rstrip())
+        is_explained = isinstance(error, OutsizeError | OSError)
+        logger.error("%s", error if is_explained else f"{type(error).__name__}: {error} (--verbose shows where)")
+        raise typer.Exit(1) from None
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
 
 
-def _printable(text: str, stream: TextIO) -> str:
-    encoding = stream.encoding or "utf-8"
-    return text.translate(_CONTROLS).encode(encoding, "backslashreplace").decode(encoding)
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        style = {logging.ERROR: "red", logging.WARNING: "yellow"}.get(record.levelno, "dim")
+        print_note(f"{record.levelname.lower()}: {record.getMessage()}", style=style)

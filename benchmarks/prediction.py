@@ -1,0 +1,51 @@
+"""Sets what `outsize plan` predicts beside what benchmarks/cpu.py measures. `large` runs only if it is named."""
+
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+from outsize.cli.forecast import forecast
+from outsize.planning.prediction import Step
+
+from .cases import GB, Ratio
+from .cpu import SETUPS, Setup, snapshot
+from .llama import Llama, write_checkpoint
+from .options import parse, parser_for
+from .report import Report
+from .runner import Runner
+
+TOLERANCE = 0.25
+
+
+def predicted_seconds(setup: Setup, folder: Path) -> float:
+    options, workload = {"max_memory": {"cpu": setup.budget}, "dtype": setup.dtype}, setup.workload
+    times = forecast(str(folder), options, Step(workload.batch, workload.length), {}, probe=True).times
+    if workload.new_tokens == 1:
+        return times.prompt.seconds
+    return (times.cold_token if setup.cache == "cold" else times.token).seconds
+
+
+def compare(name: str, setup: Setup, folder: Path, runner: Runner, report: Report) -> None:
+    predicted, measured = (f"{owner}.{setup.workload.name}_seconds" for owner in ("predicted", "outsize"))
+    ratio = Ratio("predicted over measured", predicted, measured, at_least=1 - TOLERANCE, at_most=1 + TOLERANCE)
+    case = replace(setup.case(name, folder), ratios=(ratio,), limits={predicted: predicted_seconds(setup, folder)})
+    report.add(case, runner.run(case))
+
+
+def main() -> int:
+    options = parse(parser_for(__doc__, [*SETUPS, "large"], ["outsize"], timeout=900))
+    runner, report = Runner(options), Report(options.json)
+    for name in options.cases or SETUPS:
+        if name in SETUPS:
+            compare(name, SETUPS[name], snapshot(SETUPS[name].model), runner, report)
+            continue
+        llama = Llama(options.layers)
+        with tempfile.TemporaryDirectory(dir=options.scratch) as folder:
+            write_checkpoint(llama, Path(folder))
+            compare(name, Setup("a generated Llama", llama.scaled(16 * GB), "cold-start"), Path(folder), runner, report)
+    return report.finish()
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,108 @@
+"""What `outsize plan` finds out: the placement, the machine's speeds, and the times that follow from them."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass
+from functools import partial
+from typing import Any
+
+import outsize
+from outsize import speed
+from outsize.accelerator import Device, gpu_count
+from outsize.api import _parse_dtype as parse_dtype
+from outsize.planning.host_memory import available_host_memory
+from outsize.planning.options import Placement
+from outsize.planning.plan import Plan
+from outsize.planning.prediction import Prediction, Speeds, Step, predict
+from outsize.progress import waiting
+from outsize.transfer.cache_filler import _SHARE_OF_FREE_RAM as SHARE_OF_FREE_RAM
+
+
+@dataclass(frozen=True)
+class Times:
+    token: Prediction
+    cold_token: Prediction  # with nothing in the page cache
+    prompt: Prediction | None  # None where the speed of arithmetic is unknown
+
+
+@dataclass(frozen=True)
+class Forecast:
+    name: str
+    plan: Plan
+    prompt: Step
+    given: Mapping[str, float]
+    measured: Mapping[str, float]
+    missing: list[str]
+    times: Times | None  # None while a speed is missing
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(weight.nbytes for weight, _, _ in self.plan.assignments)
+
+    def budget_of(self, device: Device) -> dict[str, int]:
+        weights, reserve = self.plan.resident_bytes[device], self.plan.reserve.get(device, 0)
+        staging = self.plan.committed(device) - weights
+        unused = max(self.plan.budget.limits[device] - weights - staging - reserve, 0)
+        return {"weights": weights, "staging": staging, "reserve": reserve, "unused": unused}
+
+    def as_json(self) -> dict[str, Any]:
+        plan, times = self.plan, self.times
+        return {
+            "model": self.name,
+            "weight_bytes": self.weight_bytes,
+            "streamed_bytes": plan.streamed_bytes,
+            "devices": {
+                device: {"budget": plan.budget.limits[device], **self.budget_of(device)}
+                for device in plan.resident_bytes
+            },
+            "seconds_per_token": times and times.token.seconds,
+            "cold_seconds_per_token": times and times.cold_token.seconds,
+            "prompt_seconds": times and times.prompt and times.prompt.seconds,
+            "busy_seconds_per_token": times and asdict(times.token),
+            "speeds": {"given": self.given, "measured": self.measured, "missing": self.missing},
+            "device_map": plan.device_map,
+        }
+
+
+def forecast(name: str, options: dict[str, Any], prompt: Step, given: Mapping[str, float], *, probe: bool) -> Forecast:
+    from outsize.integrations.transformers import build
+
+    placement = {key: value for key, value in options.items() if key in Placement.__annotations__}
+    with waiting("Reading the model's shapes"):
+        model = build(
+            name, None, parse_dtype(options.get("dtype")), {"revision": options.get("revision")}, download=False
+        )
+        plan, usage = outsize.plan(model, probe=probe, **placement), speed.usage_of(model)
+    probes = {key: measure for key, measure in _probes(model, plan, given).items() if key not in given}
+    with waiting("Measuring this machine"):
+        measured = {key: measure() for key, measure in probes.items() if measure}
+    if missing := [key for key in probes if key not in measured]:
+        return Forecast(name, plan, prompt, given, measured, missing, None)
+
+    time_for = partial(predict, plan, Speeds(**given, **measured), usage=usage)
+    token = Step(prompt.batch, 1, prompt.new_tokens)
+    times = Times(
+        token=time_for(token, page_cache=_page_cache_beside(plan) if probe else 0),
+        cold_token=time_for(token),
+        prompt=time_for(prompt) if "flops" in measured else None,
+    )
+    return Forecast(name, plan, prompt, given, measured, [], times)
+
+
+def _probes(model: Any, plan: Plan, given: Mapping[str, float]) -> dict[str, Callable[[], float] | None]:
+    """How to measure each speed that the plan depends on. None for that of a GPU that this machine does not have."""
+    device = plan.budget.computing[0]
+    is_here = device == "cpu" or device < gpu_count()
+    probes: dict[str, Callable[[], float] | None] = {}
+    if any(tier == "disk" for _, _, tier in plan.assignments):
+        probes["disk"] = partial(speed.measure_disk, model)
+    probes["memory"] = partial(speed.measure_memory, device, model.dtype) if is_here else None
+    if device != "cpu" and plan.streamed_bytes:
+        probes["link"] = partial(speed.measure_link, device) if is_here else None
+    if is_here and "memory" not in given:  # with other memory, it is another device
+        probes["flops"] = partial(speed.measure_flops, device, model.dtype)
+    return probes | {"call_seconds": speed.measure_call}
+
+
+def _page_cache_beside(plan: Plan) -> int:
+    spare = available_host_memory() - plan.committed("cpu") - plan.reserve.get("cpu", 0)
+    return max(int(SHARE_OF_FREE_RAM * spare), 0)

@@ -1,0 +1,125 @@
+"""Predicts how long a plan takes for one step of generation, from a few speeds of the machine. Pure."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from outsize.errors import PlanError
+from outsize.planning.inventory import Role, Weight
+from outsize.planning.plan import Assignment, Plan
+
+# The interpreter's work, in calls of a tiny module. benchmarks/prediction.py checks them.
+_CALLS_PER_WEIGHT = 10  # its own operator, and its share of those that have no weight
+_CALLS_PER_FETCH = 40
+_CALLS_PER_DISK_READ = 50
+
+
+@dataclass(frozen=True)
+class Speeds:
+    """Rates are in bytes per second. `outsize.speed` measures this machine's."""
+
+    memory: float | None = None  # at which the device that computes multiplies a vector by its weights
+    disk: float | None = None
+    link: float | None = None  # from pinned RAM to a GPU
+    flops: float = math.inf  # of a transformer block on many tokens; next to nothing for a single one
+    call_seconds: float = 4e-6  # of a module that does no work
+
+    def seconds_for(self, nbytes: float, speed: str) -> float:
+        if nbytes and not getattr(self, speed):
+            raise PlanError(f"Predicting this plan's speed needs the {speed} speed.")
+        return nbytes and nbytes / getattr(self, speed)
+
+
+@dataclass(frozen=True)
+class Step:
+    """One call of the model. By default, the next token of one sequence."""
+
+    batch: int = 1
+    new_tokens: int = 1
+    past_tokens: int = 0
+
+
+@dataclass(frozen=True)
+class Usage:
+    """What shapes do not tell about the weights, by their first names."""
+
+    idle: frozenset[str] = frozenset()  # an encoder, a vision tower
+    converted: Mapping[str, int] = field(default_factory=dict)  # cast or realigned on the way, with their size on disk
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """The seconds for which each part of the machine is busy, in one step."""
+
+    disk: float
+    link: float
+    compute: float
+
+    @property
+    def seconds(self) -> float:
+        """The parts work at the same time. They hide each other worst where they take equally long."""
+        return math.hypot(self.disk, self.link, self.compute)
+
+    @property
+    def bottleneck(self) -> str:
+        return max(vars(self), key=vars(self).__getitem__)
+
+
+def predict(
+    plan: Plan, speeds: Speeds, step: Step | None = None, usage: Usage | None = None, *, page_cache: int = 0
+) -> Prediction:
+    """`page_cache` is the RAM beyond the budget in which the kernel can keep what is read from disk."""
+    step, usage = step or Step(), usage or Usage()
+    tokens = step.batch * step.new_tokens
+    used = [assignment for assignment in plan.assignments if assignment.weight.names[0] not in usage.idle]
+    on_disk = [assignment for assignment in plan.assignments if assignment.tier == "disk"]
+    cold = 1 - min(page_cache / max(sum(_stored_bytes(weight, usage) for weight, _, _ in on_disk), 1), 1)
+
+    through_memory: float = plan.activations.cache * step.batch * step.past_tokens
+    read = copied = flops = calls = 0.0
+    for assignment in used:
+        weight, device, tier = assignment
+        share = _share_used(weight, tokens)
+        nbytes = share * weight.nbytes
+        through_memory += nbytes
+        flops += _flops(weight, step, plan.activations.vocabulary)
+        calls += _CALLS_PER_WEIGHT
+        if not assignment.is_resident:
+            calls += _fetches(plan, assignment, nbytes) * (
+                _CALLS_PER_FETCH + _CALLS_PER_DISK_READ * cold * (tier == "disk")
+            )
+            if tier == "disk":
+                read += cold * share * _stored_bytes(weight, usage)
+            if device != "cpu":
+                copied += nbytes
+            elif weight.names[0] in usage.converted:  # on the cores that also compute
+                through_memory += nbytes
+
+    kernels = speeds.seconds_for(through_memory, "memory") + flops / speeds.flops
+    interpreter = calls * speeds.call_seconds
+    compute = max(kernels, interpreter) if plan.budget.gpus else kernels + interpreter
+    return Prediction(speeds.seconds_for(read, "disk"), speeds.seconds_for(copied, "link"), compute)
+
+
+def _stored_bytes(weight: Weight, usage: Usage) -> int:
+    return usage.converted.get(weight.names[0], weight.nbytes)
+
+
+def _share_of_one_token(weight: Weight) -> float:
+    return 1 / weight.shape[0] if weight.role is Role.TABLE else 1
+
+
+def _share_used(weight: Weight, tokens: int) -> float:
+    """Each token picks its rows or its experts, regardless of the others."""
+    return 1 - (1 - _share_of_one_token(weight)) ** tokens
+
+
+def _flops(weight: Weight, step: Step, vocabulary: int) -> float:
+    is_head = vocabulary in weight.shape  # only the last token of each sequence reaches it
+    return 2 * math.prod(weight.shape) * _share_of_one_token(weight) * step.batch * (1 if is_head else step.new_tokens)
+
+
+def _fetches(plan: Plan, assignment: Assignment, nbytes: float) -> int:
+    """A weight that does not fit the ring comes in tiles, of which several do."""
+    ring = plan.staging[assignment.device].ring
+    return 1 if nbytes <= ring else math.ceil(3 * nbytes / ring)

@@ -1,0 +1,113 @@
+"""Measures the speeds of this machine, and the facts about a model, that a prediction starts from."""
+
+import itertools
+import statistics
+import time
+from collections.abc import Callable
+from contextlib import closing
+from typing import Any
+
+import torch
+from torch import nn
+
+from outsize import accelerator
+from outsize.accelerator import Device, torch_device
+from outsize.checkpoint.file import WeightFile
+from outsize.checkpoint.source import FileRange, Source
+from outsize.checkpoint.spill import Spill
+from outsize.planning.budget import MiB
+from outsize.planning.prediction import Usage
+from outsize.runtime.residency import recipe_of
+from outsize.transfer.loader import pinned_copy
+from outsize.transfer.memory import HostBuffer
+from outsize.transfer.reader import BLOCK, Reader
+from outsize.transfer.transfer import _usable_in_place as usable_in_place
+
+_SAMPLE_BYTES = 256 * MiB  # more than a processor's caches hold
+_SAMPLE_SECONDS = 0.3
+_WIDTH, _HEADS, _TOKENS = 1024, 16, 512
+
+
+def measure_memory(device: Device, dtype: torch.dtype) -> float:
+    """Bytes of weights per second, multiplied by one vector."""
+    weights = torch.ones(
+        _SAMPLE_BYTES // dtype.itemsize // _WIDTH // 4, 4 * _WIDTH, dtype=dtype, device=torch_device(device)
+    )
+    vector = weights[:1].clone()
+    return weights.nbytes / _seconds(lambda: nn.functional.linear(vector, weights), device)
+
+
+def measure_flops(device: Device, dtype: torch.dtype) -> float:
+    """The products' operations per second in a whole block, whose norms and attention take their time too."""
+    where: dict[str, Any] = {"device": torch_device(device), "dtype": dtype}
+    block = nn.TransformerEncoderLayer(_WIDTH, _HEADS, 4 * _WIDTH, activation="gelu", **where).eval()
+    prompt = torch.randn(_TOKENS, 1, _WIDTH, **where)
+    return 2 * _TOKENS * sum(weight.numel() for weight in block.parameters()) / _seconds(lambda: block(prompt), device)
+
+
+def measure_call() -> float:
+    """Seconds for a call of a module that has next to nothing to compute."""
+    module, vector = nn.Linear(16, 16), torch.ones(1, 16)
+    return _seconds(lambda: module(vector), "cpu")
+
+
+def measure_link(gpu: int) -> float:
+    """Bytes per second from pinned RAM to a GPU."""
+    host = pinned_copy(torch.zeros(1, dtype=torch.uint8).expand(_SAMPLE_BYTES), gpu)
+    out = torch.empty_like(host, device=torch_device(gpu))
+    return host.nbytes / _seconds(lambda: out.copy_(host, non_blocking=True), gpu)
+
+
+def measure_disk(model: nn.Module) -> float:
+    """Bytes per second from the model's largest file, past the page cache.
+
+    A model that is not downloaded yet has none, so a file is written to the user's cache folder, and removed.
+    """
+    files = _files(*_sources(model).values()) or _files(Spill(None).write("a sample", torch.rand(_SAMPLE_BYTES // 4)))
+    file = max(files, key=lambda file: file.size)
+    nbytes = min(file.size, _SAMPLE_BYTES)
+    reader, slot = Reader(_SAMPLE_BYTES), HostBuffer(nbytes + BLOCK).tensor()
+    offsets = itertools.cycle(range(0, file.size - nbytes + 1, nbytes))  # a disk has a cache of its own
+
+    def read() -> None:
+        reader.start_in_place(
+            FileRange(file, next(offsets), nbytes, (torch.uint8,)), slot, cached=False, after=()
+        ).wait()
+
+    with closing(reader):
+        return nbytes / _seconds(read, "cpu")
+
+
+def usage_of(model: Any) -> Usage:
+    """For a model whose weights have not been read yet, or are offloaded."""
+    parts = [model.get_decoder(), model.get_output_embeddings() or model] if hasattr(model, "get_decoder") else [model]
+    used = {id(weight) for part in parts for weight in part.parameters()}
+    idle = frozenset(name for name, weight in model.named_parameters() if id(weight) not in used)
+    converted = {
+        name: source.file_bytes
+        for name, source in _sources(model).items()
+        if source.is_on_disk and not (isinstance(source.verbatim, FileRange) and usable_in_place(source.verbatim))
+    }
+    return Usage(idle, converted)
+
+
+def _sources(model: nn.Module) -> dict[str, Source]:
+    return {name: view.compact().source for name, weight in model.named_parameters() if (view := recipe_of(weight))}
+
+
+def _files(*sources: Source) -> set[WeightFile]:
+    return {leaf.file for source in sources for leaf in source.leaves() if isinstance(leaf, FileRange)}
+
+
+@torch.no_grad()
+def _seconds(work: Callable[[], object], device: Device) -> float:
+    """The median, after one run that warms up."""
+    times: list[float] = []
+    deadline = time.perf_counter() + _SAMPLE_SECONDS
+    while len(times) < 2 or time.perf_counter() < deadline:
+        start = time.perf_counter()
+        work()
+        if device != "cpu":
+            accelerator.backend().synchronize(device)
+        times.append(time.perf_counter() - start)
+    return statistics.median(times[1:])
