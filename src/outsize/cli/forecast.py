@@ -8,7 +8,7 @@ from typing import Any
 import outsize
 from outsize import speed
 from outsize.accelerator import Device, gpu_count
-from outsize.api import _parse_dtype as parse_dtype
+from outsize.api import parse_dtype
 from outsize.planning.host_memory import available_host_memory
 from outsize.planning.options import Placement
 from outsize.planning.plan import Plan
