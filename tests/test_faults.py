@@ -152,6 +152,27 @@ def test_a_read_that_fails_in_backward(tmp_path, target, unmapped):
     assert_same([weight.grad for weight in model.parameters()], [weight.grad for weight in plain.parameters()])
 
 
+def test_a_copy_over_the_file_is_noticed_though_it_keeps_size_and_time(tmp_path, target):
+    _, model = twins(Net, tmp_path, target, device_map="disk")
+    path, other = tmp_path / "model.safetensors", tmp_path / "other"
+    other.mkdir()
+    model(target.tokens(1, 2))
+    before = path.stat()
+    path.write_bytes(save(Net(), other).read_bytes())
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert (path.stat().st_ino, path.stat().st_size) == (before.st_ino, before.st_size)
+    with pytest.raises(outsize.CheckpointError, match="changed after"):
+        model(target.tokens(1, 2))
+
+
+def test_a_link_a_chmod_and_a_rename_harm_nothing(tmp_path, target):
+    plain, model = twins(Net, tmp_path, target, device_map="disk")
+    path, other = tmp_path / "model.safetensors", tmp_path / "other"
+    for change in (lambda: path.rename(other).rename(path), lambda: other.hardlink_to(path), lambda: path.chmod(0o400)):
+        change()
+        assert_works(model, plain, target)
+
+
 @contextmanager
 def full_disk(room):
     """The kernel itself cuts a write short, and fails the next."""

@@ -5,10 +5,13 @@ import io
 import os
 import stat
 import weakref
+import zlib
 from collections.abc import Iterable
 from pathlib import Path
 
 from outsize.errors import CheckpointError
+
+_SAMPLES, _SAMPLE_BYTES = 32, 256
 
 
 class WeightFile:
@@ -16,6 +19,9 @@ class WeightFile:
 
     No descriptor is kept: a model may have more shards than the process may have open files. Each use opens the file
     and checks that it is still the same one, so a changed file gives an error and never a wrong number.
+
+    A copy over the file can keep its size and modification time, but not its change time. Since a rename, a link or a
+    chmod moves that too, a new change time only has samples of the contents compared.
     """
 
     def __init__(self, path: Path) -> None:
@@ -32,7 +38,12 @@ class WeightFile:
         self.size = status.st_size
         self.owner = status.st_uid
         self._identity = _identity(status)
+        self._change_time = status.st_ctime_ns
+        self._samples = self._sample()
         _files.add(self)
+
+    def is_described_by(self, status: os.stat_result) -> bool:
+        return _identity(status) == self._identity
 
     def hold(self) -> None:
         """From now on the file is reached through a descriptor, so it may lose its name."""
@@ -48,9 +59,11 @@ class WeightFile:
             stream = io.FileIO(self._name)
         except OSError as error:
             raise self.unreadable(error) from error
-        if _identity(os.fstat(stream.fileno())) != self._identity:
+        try:
+            self._require_same(os.fstat(stream.fileno()))
+        except CheckpointError:
             stream.close()
-            raise self._changed()
+            raise
         return stream
 
     def check(self) -> None:
@@ -59,8 +72,7 @@ class WeightFile:
             status = os.stat(self._name)  # noqa: PTH116
         except OSError as error:
             raise self.unreadable(error) from error
-        if _identity(status) != self._identity:
-            raise self._changed()
+        self._require_same(status)
 
     def read_into(self, descriptor: int, buffer: memoryview, offset: int) -> None:
         """Fills `buffer`, except for any part that lies past the end of the file."""
@@ -74,8 +86,7 @@ class WeightFile:
             if count == 0:
                 break
             done += count
-        if _identity(os.fstat(descriptor)) != self._identity:
-            raise self._changed()
+        self._require_same(os.fstat(descriptor))
         if done < wanted:
             raise self.unreadable(OSError(errno.EIO, f"a read ended early, at byte {offset + done} of {self.size}"))
 
@@ -91,8 +102,22 @@ class WeightFile:
             "readable while the model is in use."
         )
 
-    def _changed(self) -> CheckpointError:
-        return CheckpointError(f"{str(self.path)!r} changed after the model was loaded from it. Load the model again.")
+    def _require_same(self, status: os.stat_result) -> None:
+        is_untouched = status.st_ctime_ns == self._change_time
+        if not self.is_described_by(status) or not (is_untouched or self._sample() == self._samples):
+            raise CheckpointError(
+                f"{str(self.path)!r} changed after the model was loaded from it. Load the model again."
+            )
+        self._change_time = status.st_ctime_ns
+
+    def _sample(self) -> int:
+        step = max(self.size // _SAMPLES, _SAMPLE_BYTES)
+        try:
+            with io.FileIO(self._name) as stream:
+                offsets = (max(end - _SAMPLE_BYTES, 0) for end in range(self.size, 0, -step))
+                return zlib.crc32(b"".join(os.pread(stream.fileno(), _SAMPLE_BYTES, offset) for offset in offsets))
+        except OSError as error:
+            raise self.unreadable(error) from error
 
 
 _files: "weakref.WeakSet[WeightFile]" = weakref.WeakSet()
