@@ -1,6 +1,9 @@
 """Ways of building a model that other offloaders stumble over."""
 
 import contextlib
+import dataclasses
+import io
+import types
 
 import pytest
 import torch
@@ -119,15 +122,26 @@ def test_loading_code_that_works_on_the_loaded_weights_is_never_skipped_in_silen
     assert_same(model.weight, before)
 
 
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    view: torch.Tensor
+
+
 class KeepsViews(nn.Module):
     def __init__(self):
         super().__init__()
         self.layer = linear()
-        self.transposed = self.layer.weight.T
-        self.parts = [self.layer.weight.data[3:5], self.layer.weight]
+        self.phases = nn.Parameter(torch.randn(WIDTH, dtype=torch.complex64))
+        weight = self.layer.weight
+        self.transposed = weight.T
+        self.parts = [weight.data[3:5], weight, (weight[6], {"row": weight[7]})]
+        self.nested = types.SimpleNamespace(slotted=Slotted(weight[:, 1]), bits=weight.data[8].view(torch.int32))
+        self.complex = self.phases.data.conj(), self.phases.imag
 
     def forward(self, x):
-        return x @ self.transposed + self.parts[0].sum(0) + self.parts[1][0]
+        rows = self.parts[0].sum(0) + self.parts[1][0] + self.parts[2][0] + self.parts[2][1]["row"]
+        phases = (self.complex[0] * 1j).real + self.complex[1]
+        return x @ self.transposed + rows + self.nested.slotted.view + self.nested.bits % 7 + phases
 
 
 @pytest.mark.parametrize("built_empty", [True, False])
@@ -144,11 +158,25 @@ def test_a_view_kept_since_construction_follows_its_weight(tmp_path, built_empty
         outsize.dispatch(model, device_map="cpu")
 
 
-def test_torch_save_cannot_destroy_the_file_that_a_model_streams_from(tmp_path):
-    plain, path = linear(), tmp_path / "model.pt"
+@pytest.mark.parametrize("zipped", [True, False])
+def test_torch_save_cannot_destroy_the_file_that_a_model_streams_from(tmp_path, zipped):
+    plain, path, link = linear(), tmp_path / "model.pt", tmp_path / "link"
     torch.save(plain.state_dict(), path)
+    link.symlink_to(path)
     model = outsize.load(linear(), path, device_map="disk")
-    with pytest.raises(outsize.CheckpointError, match="cannot be overwritten"):
-        torch.save(model.state_dict(), path)
-    torch.save(outsize.dispatch(model, device_map="cpu").state_dict(), path)
+    with path.open("r+b") as opened:
+        for target in (path, str(link), opened):
+            with pytest.raises(outsize.CheckpointError, match="cannot be overwritten"):
+                torch.save(model.state_dict(), target, _use_new_zipfile_serialization=zipped)
+    torch.save(model.state_dict(), io.BytesIO(), _use_new_zipfile_serialization=zipped)
+    torch.save(outsize.dispatch(model, device_map="cpu").state_dict(), path, _use_new_zipfile_serialization=zipped)
     assert_same(outsize.dispatch(model, device_map="disk").state_dict(), plain.state_dict())
+
+
+def test_a_deleted_model_does_not_keep_its_file_from_being_overwritten(tmp_path):
+    torch.save(linear().state_dict(), path := tmp_path / "model.pt")
+    model = outsize.load(linear(), path, device_map="disk")
+    model.cycle = [model]
+    del model
+    torch.save({"step": torch.tensor(7)}, path)
+    assert torch.load(path)["step"] == 7

@@ -235,17 +235,21 @@ def become(tensor: torch.Tensor, value: torch.Tensor) -> None:
         fresh.requires_grad_(requires_grad)
         if tensor.requires_grad and tensor.is_leaf and tensor._use_count() > 1:  # type: ignore[attr-defined]
             torch.autograd.graph.get_gradient_edge(tensor).node.register_prehook(_refuse_lost_gradient)
-        # torch.utils.swap_tensors does this too, but refuses any tensor with a weak reference, as in nn.LSTM.
-        contents = fresh._cdata
-        try:
-            torch._C._swap_tensor_impl(tensor, fresh)
-        finally:
-            if tensor._cdata == contents:  # Ctrl-C may strike as the swap returns
-                tensor.__class__, fresh.__class__ = fresh.__class__, tensor.__class__
-                tensor.__dict__, fresh.__dict__ = attributes, tensor.__dict__
+        exchange(tensor, fresh, attributes)
         if gradient is not None and gradient.shape == tensor.shape:
             tensor.grad = gradient.to(tensor.device, tensor.dtype)
         if hooks[0]:
             tensor._backward_hooks = hooks[0]
         if hooks[1]:
             tensor._post_accumulate_grad_hooks = hooks[1]
+
+
+def exchange(tensor: torch.Tensor, fresh: torch.Tensor, attributes: dict[str, Any]) -> None:
+    """Swaps contents and classes. `torch.utils.swap_tensors` refuses a tensor with a weak reference, as in nn.LSTM."""
+    contents = fresh._cdata
+    try:
+        torch._C._swap_tensor_impl(tensor, fresh)
+    finally:
+        if tensor._cdata == contents:  # Ctrl-C may strike as the swap returns
+            tensor.__class__, fresh.__class__ = fresh.__class__, tensor.__class__
+            tensor.__dict__, fresh.__dict__ = attributes, tensor.__dict__

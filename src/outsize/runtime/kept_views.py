@@ -1,58 +1,68 @@
 """Views of weights that a model keeps in its attributes. They would go on showing the memory that a weight has left."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import nn
 
 from outsize.checkpoint.layout import Layout
-from outsize.checkpoint.storageless import Storageless
+from outsize.checkpoint.storageless import Storageless, exchange, user_attributes
+from outsize.runtime.reachable import reachable_tensors
 
 _TORCHS_OWN = frozenset(vars(nn.Module()))
 
 
 class KeptView(NamedTuple):
-    holder: Any  # a module's attributes, or a list or dictionary among them
-    key: Any
+    tensor: torch.Tensor
     weight: torch.Tensor
     layout: Layout  # from the weight's first element
-    requires_grad: bool
+    dtype: torch.dtype | None  # if it takes the weight's bytes for another type
 
     def renew(self) -> None:
+        """Changes the object itself, so it does not matter what holds it."""
+        old = self.tensor
         with torch.inference_mode(False), torch.enable_grad():
-            self.holder[self.key] = self.layout.over(self.weight if self.requires_grad else self.weight.detach())
+            elements = self.weight.detach() if old.is_leaf else self.weight
+            if self.dtype:
+                elements = _flat_as(elements, self.dtype)
+            view = self.layout.over(elements)
+            view = view.conj() if old.is_conj() else view
+            view = torch._neg_view(view) if old.is_neg() else view
+            if old.is_leaf:
+                view.requires_grad_(old.requires_grad)
+        exchange(old, view, user_attributes(old) | vars(view))
 
 
 def find_kept_views(model: nn.Module, weights: Sequence[torch.Tensor]) -> list[KeptView]:
-    kept = [
-        found for module in model.modules() for found in _tensors_in(vars(module), vars(module).keys() - _TORCHS_OWN)
-    ]
+    attributes = (vars(module)[name] for module in model.modules() for name in vars(module).keys() - _TORCHS_OWN)
+    kept = list(reachable_tensors(attributes))
     sharing: dict[int, list[torch.Tensor]] = {}
     for weight in weights if kept else ():
         if weight.layout == torch.strided:
             sharing.setdefault(_storage_of(weight), []).append(weight)
     views = []
-    for holder, key, tensor in kept:
-        candidates, layout = sharing.get(_storage_of(tensor), ()), Layout.of(tensor)
-        for weight in () if any(tensor is weight for weight in candidates) else candidates:
-            whole = Layout.of(weight)
-            start = layout.offset - whole.offset
-            if tensor.dtype == weight.dtype and whole.is_dense and 0 <= start <= whole.extent - layout.extent:
-                views.append(KeptView(holder, key, weight, layout.at(start), tensor.requires_grad))
-                break
+    for tensor in kept:
+        candidates = sharing.get(_storage_of(tensor), ())
+        if not any(tensor is weight for weight in candidates):
+            views += [view for weight in candidates if (view := _view_of(weight, tensor))][:1]
     return views
 
 
-def _tensors_in(holder: Any, keys: Any) -> Iterator[tuple[Any, Any, torch.Tensor]]:
-    for key in keys:
-        value = holder[key]
-        if isinstance(value, torch.Tensor):
-            if value.layout == torch.strided and not value.is_nested:
-                yield holder, key, value
-        elif type(value) in (list, dict):
-            items = enumerate(value) if type(value) is list else value.items()
-            yield from _tensors_in(value, [index for index, item in items if isinstance(item, torch.Tensor)])
+def _view_of(weight: torch.Tensor, tensor: torch.Tensor) -> KeptView | None:
+    whole, layout = Layout.of(weight), Layout.of(tensor)
+    start = layout.offset * tensor.itemsize - whole.offset * weight.itemsize
+    if not whole.is_dense or not 0 <= start <= weight.nbytes - layout.extent * tensor.itemsize:
+        return None
+    dtype = None if tensor.dtype == weight.dtype else tensor.dtype
+    return KeptView(tensor, weight, layout.at(start // tensor.itemsize), dtype)
+
+
+def _flat_as(weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    flat = Layout.contiguous((weight.numel(),)).over(weight)
+    if dtype == weight.dtype.to_real():  # unlike `view`, this passes gradients on
+        return torch.view_as_real(flat) if flat.is_complex() else flat
+    return flat[: flat.nbytes // dtype.itemsize * dtype.itemsize // flat.itemsize].view(dtype)
 
 
 def _storage_of(tensor: torch.Tensor) -> int:

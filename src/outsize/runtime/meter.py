@@ -1,6 +1,6 @@
 """Measures the memory that the process holds on a device."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import psutil
@@ -9,9 +9,8 @@ import torch
 from outsize import accelerator
 from outsize.accelerator import Device
 from outsize.checkpoint.storageless import Storageless
+from outsize.runtime.reachable import reachable_tensors
 from outsize.transfer.memory import return_free_pages
-
-_DEEPEST_ARGUMENT = 5
 
 
 def used_bytes(device: Device) -> int:
@@ -41,24 +40,9 @@ def release_cached(device: Device) -> None:
 def carried_bytes(arguments: Iterable[Any]) -> dict[torch.device, int]:
     """The size of the tensors that a call's arguments lead to, a cache of keys and values above all."""
     sizes: dict[torch.device, int] = {}
-    seen = set()
-    level = list(arguments)
-    for _ in range(_DEEPEST_ARGUMENT):
-        below: list[Any] = []
-        for value in level:
-            if value is None or isinstance(value, int | float | str | type | torch.nn.Module) or id(value) in seen:
-                continue
-            seen.add(id(value))
-            if isinstance(value, torch.Tensor):
-                if value.layout == torch.strided and not value.is_nested and not isinstance(value, Storageless):
-                    sizes[value.device] = sizes.get(value.device, 0) + _bytes_touched(value)
-            elif isinstance(value, list | tuple):
-                below += value
-            elif isinstance(value, Mapping):
-                below += value.values()
-            elif not callable(value):
-                below += getattr(value, "__dict__", {}).values()
-        level = below
+    for tensor in reachable_tensors(arguments):
+        if not isinstance(tensor, Storageless):
+            sizes[tensor.device] = sizes.get(tensor.device, 0) + _bytes_touched(tensor)
     return sizes
 
 
