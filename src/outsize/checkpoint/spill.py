@@ -5,9 +5,11 @@ import os
 import shutil
 import tempfile
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from typing import BinaryIO
 
 import torch
 
@@ -49,13 +51,16 @@ class Spill:
 
     def write(self, name: str, elements: torch.Tensor) -> Source:
         """Stores a flat tensor from any device, a piece at a time."""
+        return self.write_pieces(name, [elements])
+
+    def write_pieces(self, name: str, pieces: Iterable[torch.Tensor]) -> Source:
+        """Stores one or more flat tensors of one type, end to end. Each is let go before the next is asked for."""
         path = None
         try:
             self._folder = self._folder or _PrivateFolder(self._parent)
             path = self._folder.path / f"{os.getpid()}-{next(self._folder.numbers)}.bin"  # a fork shares the folder
             with path.open("wb") as file:
-                for piece in elements.view(torch.uint8).split(BUFFERED.nbytes):
-                    file.write(piece.to("cpu", copy=True).numpy().data)
+                (dtype,) = set(map(partial(_append, file), pieces))
             stored = _SpillFile(path, self._folder)
         except BaseException as error:
             if path:
@@ -65,4 +70,10 @@ class Spill:
             raise CheckpointError(
                 f"Cannot offload {name!r} to {str(self._parent)!r}: {error.strerror}. Pass another offload_dir."
             ) from error
-        return Source.in_file(stored, 0, elements.numel(), elements.dtype)
+        return Source.in_file(stored, 0, stored.size // dtype.itemsize, dtype)
+
+
+def _append(file: BinaryIO, elements: torch.Tensor) -> torch.dtype:
+    for part in elements.view(torch.uint8).split(BUFFERED.nbytes):
+        file.write(part.to("cpu", copy=True).numpy().data)
+    return elements.dtype
