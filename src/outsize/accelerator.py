@@ -40,5 +40,10 @@ def available_gpu_memory(index: int) -> int:
     return module.mem_get_info(index)[0] + module.memory_reserved(index) - module.memory_allocated(index)
 
 
+def gpu_identity(index: int) -> str:
+    """The same in every process, whichever GPUs each one sees."""
+    return str(getattr(backend().get_device_properties(index), "uuid", index))
+
+
 def shares_host_memory(index: int) -> bool:
     return bool(getattr(backend().get_device_properties(index), "is_integrated", False))

@@ -19,6 +19,15 @@ def split_blocks(weights: Sequence[Weight], room: Mapping[Device, int], strategy
     sizes: dict[str | None, int] = {}
     for weight in weights:
         sizes[weight.block] = sizes.get(weight.block, 0) + footprint(weight.nbytes, home)
+    chosen = split_sizes(sizes, room, strategy)
+    return [chosen.get(weight.block, home) for weight in weights]
+
+
+def split_sizes(sizes: Mapping[str | None, int], room: Mapping[Device, int], strategy: str) -> dict[str | None, Device]:
+    """The device of each named part. The size under None goes to the first device."""
+    devices = list(room)
+    home = devices[0]
+    sizes = dict(sizes)
     loose = sizes.pop(None, 0)
     free = {device: max(room[device] - (loose if device == home else 0), 0) for device in devices}
     total = sum(sizes.values())
@@ -36,8 +45,8 @@ def split_blocks(weights: Sequence[Weight], room: Mapping[Device, int], strategy
     for block, device in chosen.items():
         loads[device] += sizes[block]
     if packed and (strategy == "sequential" or any(loads[device] > free[device] for device in devices)):
-        chosen = packed
-    return [chosen.get(weight.block, home) for weight in weights]
+        return packed
+    return chosen
 
 
 def _first_fit(sizes: Mapping[str | None, int], free: Mapping[Device, int]) -> dict[str | None, Device] | None:

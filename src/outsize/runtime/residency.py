@@ -2,9 +2,10 @@
 
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -21,6 +22,21 @@ from outsize.runtime.lazy import Backing, LazyWeight
 from outsize.runtime.prefetch import Offloaded
 from outsize.runtime.streamer import Streamer
 from outsize.transfer.loader import load, pinned_copy
+from outsize.transfer.memory import is_shared
+from outsize.transfer.reader import Reader
+
+
+class SharedMemory(Protocol):
+    def load(
+        self, reader: Reader, weights: Sequence[tuple[int, Source]], pin_for: int | None
+    ) -> Iterator[torch.Tensor]: ...
+
+
+class Seat(NamedTuple):
+    """A weight's place in host memory that several processes share."""
+
+    memory: SharedMemory
+    number: int
 
 
 @dataclass(eq=False)
@@ -32,6 +48,7 @@ class Tenant:
     tier: Tier
     owner: "weakref.ref[torch.nn.Module]"
     origin: View | None  # where a file held its value when last seen
+    seat: Seat | None = None  # until it is loaded
 
     @property
     def tensor(self) -> torch.Tensor | None:
@@ -105,25 +122,36 @@ class Mover:
         self, group: list[tuple[Tenant, torch.Tensor]], tier: Device, device: Device, advance: Callable[[int], None]
     ) -> None:
         pin_for = device if isinstance(device, int) and tier == "cpu" else None
-        to_load: list[tuple[Tenant, torch.Tensor, Layout]] = []
+        own: list[tuple[Tenant, torch.Tensor, Layout]] = []
         sources: deque[Source] = deque()
+        seated: list[tuple[Tenant, torch.Tensor, Layout]] = []
+        seats: list[tuple[int, Source]] = []
+        memory = None
         for tenant, tensor in group:
+            seat, tenant.seat = tenant.seat, None
             if tensor.numel() and (view := recipe_of(tensor)):
                 view = view.dense()
-                to_load.append((tenant, tensor, view.layout))
-                sources.append(view.source)
+                (seated if seat else own).append((tenant, tensor, view.layout))
+                if seat:
+                    memory = seat.memory
+                    seats.append((seat.number, view.source))
+                else:
+                    sources.append(view.source)
                 continue
             if pin_for is not None:
                 elements, layout = flatten(tensor)
                 self._offload(tenant, tensor, View(Source.in_memory(pinned_copy(elements, pin_for)), layout), tier)
             elif isinstance(tensor, Storageless) or tensor.device != torch_device(tier):
                 rebind(tensor, _real(tensor).to(torch_device(tier)))
+            elif tensor.layout == torch.strided and is_shared(tensor):  # one such weight would keep all the others
+                rebind(tensor, _real(tensor).clone())
             tenant.tier = tier
             advance(tenant.weight.nbytes)
-        if not to_load:
-            return
-        loaded = load(self._streamer.transfer, sources, tier, pin_for)
-        for (tenant, tensor, layout), elements in zip(to_load, loaded, strict=True):
+        loaded = chain(
+            memory.load(self._streamer.transfer.reader, seats, pin_for) if memory else (),
+            load(self._streamer.transfer, sources, tier, pin_for) if own else (),
+        )
+        for (tenant, tensor, layout), elements in zip(seated + own, loaded, strict=True):
             if pin_for is None:
                 rebind(tensor, layout.over(elements))
                 tenant.tier = tier

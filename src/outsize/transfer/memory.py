@@ -6,6 +6,7 @@ import os
 import warnings
 import weakref
 from contextlib import suppress
+from typing import Any
 
 import torch
 
@@ -27,20 +28,37 @@ _view_memory = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssi
 # Pinned pages, by address. Were they unmapped while registered, the GPU would read them in place of whatever came
 # to lie there next. So only unregistering lets go of them, and a badly timed Ctrl-C or fork costs a leak at worst.
 _pinned: dict[int, mmap.mmap] = {}
+_shared: "weakref.WeakValueDictionary[tuple[int, int], Any]" = weakref.WeakValueDictionary()  # by address and size
 
 
 class HostBuffer:
     """Page-aligned memory of an exact size. It lasts as long as any tensor over it."""
 
     def __init__(self, nbytes: int) -> None:
-        self._pages = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-        self._held_by_tensors = (ctypes.c_char * nbytes).from_buffer(self._pages)
+        self._hold(mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS))
         # The kernel pins each page for a direct read, so small pages cost processor time.
         prefer_huge_pages(self.tensor())
 
+    @staticmethod
+    def over(pages: mmap.mmap, keep: object = None) -> "HostBuffer":
+        """A mapping that other processes may have too. `keep` lives as long as it does."""
+        buffer = HostBuffer.__new__(HostBuffer)
+        buffer._hold(pages)
+        _shared[ctypes.addressof(buffer._held_by_tensors), len(pages)] = buffer._held_by_tensors
+        vars(buffer._held_by_tensors)["keep"] = keep
+        return buffer
+
+    def _hold(self, pages: mmap.mmap) -> None:
+        self._pages = pages
+        self._held_by_tensors = (ctypes.c_char * len(pages)).from_buffer(pages)
+
     def tensor(self) -> torch.Tensor:
+        return self.part(0, len(self._pages), torch.uint8)
+
+    def part(self, offset: int, numel: int, dtype: torch.dtype) -> torch.Tensor:
+        """A flat tensor with a storage of its own, so that saving or copying it takes no more than its elements."""
         with torch.inference_mode(False):
-            return torch.frombuffer(self._held_by_tensors, dtype=torch.uint8)
+            return torch.frombuffer(self._held_by_tensors, dtype=dtype, count=numel, offset=offset)
 
     def pin(self, gpu: int) -> None:
         """Locks the pages for asynchronous copies. torch's own `pin_memory` would round up to a power of two."""
@@ -56,6 +74,11 @@ class HostBuffer:
         if status:
             _clear_error(gpu)
             warnings.warn(f"RAM cannot be pinned (CUDA error {status}), so copies to the GPU are slower.", stacklevel=1)
+
+
+def is_shared(tensor: torch.Tensor) -> bool:
+    """Whether it lies in a buffer that `HostBuffer.over` made."""
+    return any(0 <= tensor.data_ptr() - address < nbytes for address, nbytes in _shared)
 
 
 def _unpin(address: int, gpu: int, process: int) -> None:

@@ -1,0 +1,1 @@
+"""Ranks that share one machine, and stages over several."""

@@ -1,0 +1,55 @@
+"""What the launcher says about this process's place on its machine."""
+
+import os
+import re
+from typing import NamedTuple
+
+from outsize.errors import PlanError
+
+# A rank's index on its machine, and the number of ranks there. torchrun comes first, since srun may have started it.
+_VARIABLES = (
+    ("LOCAL_RANK", "LOCAL_WORLD_SIZE"),  # torchrun, and `accelerate launch` through it
+    ("OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),
+    ("MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
+)
+# Together they tell apart the jobs that a user runs on one machine.
+_JOB = ("SLURM_JOB_ID", "SLURM_STEP_ID", "TORCHELASTIC_RUN_ID", "PMIX_NAMESPACE", "MASTER_PORT")
+
+
+class Launch(NamedTuple):
+    rank: int = 0  # on this machine
+    ranks: int = 1
+    job: str = ""
+
+
+def current_launch() -> Launch:
+    job = repr([os.environ.get(name) for name in _JOB])
+    for rank, ranks in _VARIABLES:
+        if rank in os.environ and ranks in os.environ:
+            return _checked(Launch(_number(rank), _number(ranks), job), f"{rank} and {ranks}")
+    # Unlike SLURM_TASKS_PER_NODE, this is not set in a batch script that runs one process by itself.
+    if tasks := os.environ.get("SLURM_STEP_TASKS_PER_NODE"):
+        launch = Launch(_number("SLURM_LOCALID"), _tasks_on(_number("SLURM_NODEID"), tasks), job)
+        return _checked(launch, "SLURM_LOCALID, SLURM_NODEID and SLURM_STEP_TASKS_PER_NODE")
+    return Launch()
+
+
+def _tasks_on(node: int, tasks: str) -> int:
+    """`2(x3),1` says that three nodes have two tasks each, and the fourth has one."""
+    for count, repeats in re.findall(r"([0-9]+)(?:\(x([0-9]+)\))?", tasks):
+        node -= int(repeats or 1)
+        if node < 0:
+            return int(count)
+    return 0
+
+
+def _number(name: str) -> int:
+    if not (text := os.environ.get(name, "")).isdecimal():
+        raise PlanError(f"The launcher's variable {name} is {text!r}, which is not a number.")
+    return int(text)
+
+
+def _checked(launch: Launch, names: str) -> Launch:
+    if launch.rank >= launch.ranks:
+        raise PlanError(f"{names} make this process rank {launch.rank} of {launch.ranks} on its machine.")
+    return launch

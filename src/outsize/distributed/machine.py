@@ -1,0 +1,125 @@
+"""Plans a model for one of the ranks that divide a machine's memory."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from outsize.accelerator import Device
+from outsize.checkpoint.source import View
+from outsize.distributed.board import Board, Notice
+from outsize.distributed.fingerprint import describe, digest
+from outsize.distributed.gpus import agree_on_pools, own_gpu, presume_pools
+from outsize.distributed.launch import Launch, current_launch
+from outsize.distributed.sharing import Sharing
+from outsize.distributed.store import Store, claimed_bytes, unfilled_bytes
+from outsize.errors import PlanError
+from outsize.planning.budget import Budget, Pool, computing_gpus, resolve_budget
+from outsize.planning.host_memory import available_host_memory
+from outsize.planning.inventory import Role, Weight
+from outsize.planning.options import Options
+from outsize.planning.plan import Plan
+from outsize.runtime.residency import Seat
+
+_WEIGHTS = "weights"
+
+
+@dataclass(frozen=True)
+class Request:
+    """A model to be planned."""
+
+    weights: Sequence[Weight]
+    options: Options
+    held: Mapping[Device, int]  # memory that the model has now, and so can use again
+    plan_within: Callable[[Sequence[Weight], Budget], Plan]
+
+    def sharing(self, budget: Budget, shareable: set[int]) -> Sharing:
+        return Sharing(self.weights, self.options, self.plan_within, budget, shareable)
+
+
+def preview(request: Request, *, probe: bool, ranks: int | None) -> Plan:
+    """The plan of a rank whose neighbours all load the same, without a word to them."""
+    if ranks is not None and (type(ranks) is not int or ranks < 1):
+        raise PlanError(f"ranks={ranks!r} is not a number of processes.")
+    launch = Launch(0, ranks) if ranks else current_launch() if probe else Launch()
+    options = request.options
+    if launch.ranks == 1:
+        return request.plan_within(request.weights, resolve_budget(options, probe=probe, held=request.held))
+    pools: dict[Device, Pool]
+    if probe:
+        gpus = computing_gpus(options, probe, own_gpu(launch))
+        pools = {"cpu": Pool(available_host_memory(), launch.ranks), **presume_pools(launch, gpus)}
+    else:  # ranks take one GPU each, unless they all name several
+        gpus = computing_gpus(options, probe)
+        pools = {"cpu": Pool(0, launch.ranks)}
+        pools.update((gpu, Pool(0, launch.ranks if len(gpus) > 1 else 1)) for gpu in gpus)
+    budget = resolve_budget(options, probe=probe, held=request.held, pools=pools)
+    shareable = {index for index, weight in enumerate(request.weights) if weight.role is not Role.FIXED}
+    return request.sharing(budget, shareable).plan()[0]
+
+
+def fair_budget(options: Options, held: Mapping[Device, int], known_ranks: int = 1) -> Budget:
+    """An even part of the machine, for a rank that shares no weights.
+
+    `known_ranks` are on this machine whether a launcher says so or not, and divide at least what is free.
+    """
+    launch = current_launch()
+    ranks = max(launch.ranks, known_ranks)
+    if ranks == 1:
+        return resolve_budget(options, probe=True, held=held)
+    host = Pool(available_host_memory() * launch.ranks // ranks, launch.ranks)
+    return resolve_budget(options, probe=True, held=held, pools={"cpu": host, **_gpu_pools(launch, options)})
+
+
+def negotiate(request: Request, recipes: Iterable[tuple[View | None, torch.dtype]]) -> tuple[Plan, dict[int, Seat]]:
+    """The plan, and by their index the weights that come from the machine's one copy."""
+    launch = current_launch()
+    texts = _describe(request.weights, recipes) if launch.ranks > 1 else {}
+    if not texts:
+        return request.plan_within(request.weights, fair_budget(request.options, request.held)), {}
+    topic = _WEIGHTS + digest(f"{index} {text}" for index, text in texts.items())
+    gpus, board = _gpu_pools(launch, request.options), Board(launch.job)
+    with board.locked():
+        notices = board.find(_WEIGHTS)
+        rivals = _rivals(notices, topic)
+        same = next((notice for notice in notices if notice.topic == topic), None)
+        free = available_host_memory() - sum(map(unfilled_bytes, _distinct(notices)))
+        taken = sum(map(claimed_bytes, [*rivals, same] if same else rivals))
+        store = Store(same or board.create(topic), max(texts) + 1, free + taken)
+        # Earlier ranks have taken from what the first one saw. This one needs only its own part to be there still.
+        host = Pool(min(store.free, taken + launch.ranks * max(free, 0)), launch.ranks)
+        budget = resolve_budget(request.options, probe=True, held=request.held, pools={"cpu": host, **gpus})
+        sharing = replace(
+            request.sharing(budget, set(texts)), claimed=store.claimed, elsewhere=sum(map(claimed_bytes, rivals))
+        )
+        plan, shared = sharing.plan()
+        if shared:
+            store.claim((index, request.weights[index].nbytes) for index in sorted(shared))
+            board.post(store.notice)
+    return plan, {index: Seat(store, index) for index in shared}
+
+
+def _gpu_pools(launch: Launch, options: Options) -> dict[Device, Pool]:
+    named = isinstance(options.max_memory, dict) or isinstance(options.device_map, dict)
+    return agree_on_pools(launch, computing_gpus(options, True, own_gpu(launch)), named=named)
+
+
+def _describe(weights: Sequence[Weight], recipes: Iterable[tuple[View | None, torch.dtype]]) -> dict[int, str]:
+    """The weights that other ranks could read alike."""
+    return {
+        index: text
+        for index, (weight, (recipe, dtype)) in enumerate(zip(weights, recipes, strict=True))
+        if weight.role is not Role.FIXED and recipe and (text := describe(recipe, dtype))
+    }
+
+
+def _rivals(notices: Sequence[Notice], topic: str) -> list[Notice]:
+    """What other ranks hold in place of this model. What a rank holds beside it has had a budget of its own."""
+    alike = {os.getpid(), *(notice.process for notice in notices if notice.topic == topic)}
+    beside = {notice.topic for notice in notices if notice.process in alike}
+    return _distinct([notice for notice in notices if notice.topic not in beside])
+
+
+def _distinct(notices: Sequence[Notice]) -> list[Notice]:
+    return list({notice.topic: notice for notice in notices}.values())

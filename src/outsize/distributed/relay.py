@@ -1,0 +1,109 @@
+"""Runs a module on the rank that holds it, and gives every rank the result."""
+
+import inspect
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from outsize import accelerator
+from outsize.distributed.effects import Snapshot
+from outsize.distributed.parcel import Unpacking, pack
+from outsize.distributed.team import Team
+
+
+@dataclass
+class Channel:
+    """What all the relays of a model have in common."""
+
+    team: Team
+    home: torch.device
+    direct: bool  # whether the group carries tensors from GPU to GPU
+    hidden_arguments: Callable[[], Any]  # state that modules change without being passed it
+    is_running: bool = field(default=False, init=False)  # a module of this rank's stage
+
+    @property
+    def generators(self) -> list[torch.Generator]:
+        on_gpus = getattr(accelerator.backend(), "default_generators", ()) if self.home.type != "cpu" else ()
+        return [torch.default_generator, *on_gpus[self.home.index :][:1]]
+
+    def random_states(self) -> list[bytes]:
+        return [generator.get_state().numpy().tobytes() for generator in self.generators]
+
+    def set_random_states(self, states: Sequence[bytes]) -> None:
+        for generator, state in zip(self.generators, states, strict=False):
+            generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+
+    def send(self, doing: str, value: Any, known: Sequence[Any] = ()) -> None:
+        parcel = pack(value, known, self.home, direct=self.direct)
+        self.team.step(doing, len(parcel.host))
+        for tensor in (parcel.host, *parcel.direct):
+            self.team.broadcast(tensor, self.team.rank)
+
+    def receive(self, doing: str, sender: int, known: Sequence[Any] = ()) -> Any:
+        host = torch.empty(self.team.step(doing)[sender], dtype=torch.uint8, device="cpu")
+        unpacking = Unpacking(self.team.broadcast(host, sender), self.home, direct=self.direct)
+        for tensor in unpacking.direct:
+            self.team.broadcast(tensor, sender)
+        return unpacking.value(known)
+
+
+class Override:
+    """Stands in for a method, as an attribute of its module, and does not keep that module alive."""
+
+    def __init__(self, module: nn.Module, method: str, channel: Channel) -> None:
+        self.channel = channel
+        self._module = weakref.ref(module)
+        self._method = method
+        self._earlier = vars(module).get(method)
+        self.__signature__ = inspect.signature(getattr(module, method))  # libraries pick arguments by it
+        vars(module)[method] = self
+
+    def _original(self, /, *args: Any, **kwargs: Any) -> Any:
+        module = self._module()
+        if self._earlier:
+            return self._earlier(*args, **kwargs)
+        return getattr(type(module), self._method)(module, *args, **kwargs)
+
+
+class Relay(Override):
+    """A module's `forward`. See Note [Mirrors]."""
+
+    def __init__(self, module: nn.Module, name: str, owner: int, channel: Channel) -> None:
+        super().__init__(module, "forward", channel)
+        self.owner = owner
+        self._name = name
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        channel = self.channel
+        with channel.team.together(f"running {self._name!r}"), counting_writes():
+            if channel.is_running:  # it is also a part of another module, which this rank is running alone
+                return self._original(*args, **kwargs)
+            snapshot = Snapshot((args, sorted(kwargs.items()), channel.hidden_arguments()))
+            doing = f"running {self._name!r} on arguments of {len(snapshot.objects)} parts"
+            if self.owner != channel.team.rank:
+                result, changes, states = channel.receive(doing, self.owner, snapshot.objects)
+                changes.apply()
+                channel.set_random_states(states)
+                return result
+            before, channel.is_running = channel.random_states(), True
+            try:
+                result = self._original(*args, **kwargs)
+            finally:
+                channel.is_running = False
+            after = channel.random_states()
+            channel.send(doing, (result, snapshot.changes(), after if after != before else []), snapshot.objects)
+            return result
+
+
+@contextmanager
+def counting_writes() -> Iterator[None]:
+    """Tensors that are made under inference mode have no version counter, so `no_grad` takes its place."""
+    needs_grad = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.set_grad_enabled(needs_grad):
+        yield

@@ -1,0 +1,121 @@
+"""One copy of a model's host weights, for all the ranks on a machine that load it."""
+
+import fcntl
+import mmap
+import os
+import struct
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from itertools import groupby
+
+import numpy as np
+import torch
+
+from outsize.checkpoint.source import Source
+from outsize.distributed.board import Notice
+from outsize.transfer.memory import HUGE_PAGE, HostBuffer
+from outsize.transfer.reader import Reader
+
+_TOTALS = struct.Struct("3q")
+_ALIGNMENT = 64  # as torch's allocator gives
+# Ranks take turns at stretches of this size, so together they read the checkpoint once, each a part.
+_STRETCH = 128 * 1024 * 1024
+
+
+def claimed_bytes(notice: Notice) -> int:
+    return _TOTALS.unpack(os.pread(notice.descriptor, _TOTALS.size, 0))[0]
+
+
+def unfilled_bytes(notice: Notice) -> int:
+    """Promised, but still counted as free by the kernel."""
+    return max(claimed_bytes(notice) - 512 * os.fstat(notice.descriptor).st_blocks, 0)
+
+
+class Store:
+    """A memfd with three totals, each weight's offset, a flag for each that is filled, and then the weights.
+
+    Claims are made under the board's lock, and never taken back. A weight is written before its flag, and only ever
+    with the same bytes, so a rank that dies half-way leaves nothing wrong.
+    """
+
+    def __init__(self, notice: Notice, count: int, free: int) -> None:
+        """`free` is the RAM that the machine has for this load. The first rank's figure holds for all."""
+        self.notice = notice
+        size = _TOTALS.size + 9 * count
+        if not os.fstat(notice.descriptor).st_size:
+            os.pwrite(notice.descriptor, _TOTALS.pack(0, size, free).ljust(size, b"\0"), 0)
+        header = mmap.mmap(notice.descriptor, size)
+        self._totals = np.frombuffer(header, np.int64, 3)
+        self._offsets = np.frombuffer(header, np.int64, count, _TOTALS.size)
+        self._filled = np.frombuffer(header, np.bool_, count, _TOTALS.size + 8 * count)
+        self.free = int(self._totals[2])
+        self._end = 0
+        self._buffers: dict[bool, HostBuffer] = {}
+
+    @property
+    def claimed(self) -> set[int]:
+        return set(np.flatnonzero(self._offsets).tolist())
+
+    def claim(self, sizes: Iterable[tuple[int, int]]) -> None:
+        """Takes each weight's index and size."""
+        claimed, end, _ = self._totals.tolist()
+        offsets = {}
+        for index, nbytes in sizes:
+            if not self._offsets[index]:
+                offsets[index] = end + -end % _ALIGNMENT
+                claimed, end = claimed + nbytes, offsets[index] + nbytes
+        os.ftruncate(self.notice.descriptor, end)
+        self._totals[:2] = claimed, end
+        self._offsets[list(offsets)] = list(offsets.values())
+        self._end = end
+
+    def load(
+        self, reader: Reader, weights: Sequence[tuple[int, Source]], pin_for: int | None
+    ) -> Iterator[torch.Tensor]:
+        """Yields a flat tensor for each index and source in turn."""
+        ordered = sorted(((int(self._offsets[index]), index, source) for index, source in weights))
+        stretches = [(key, list(items)) for key, items in groupby(ordered, lambda item: item[0] // _STRETCH)]
+        for flags in (fcntl.LOCK_EX | fcntl.LOCK_NB, fcntl.LOCK_EX):  # first those that no other rank is at
+            for key, items in stretches:
+                self._take_turn(reader, key, items, flags)
+        buffer = self._mapped(pin_for)
+        for index, source in weights:
+            yield buffer.part(int(self._offsets[index]), source.numel, source.dtype)
+
+    def _take_turn(self, reader: Reader, key: int, items: Sequence[tuple[int, int, Source]], flags: int) -> None:
+        try:
+            fcntl.lockf(self.notice.descriptor, flags, 1, key)
+        except (BlockingIOError, PermissionError):
+            return
+        try:
+            if missing := [(offset, index, source) for offset, index, source in items if not self._filled[index]]:
+                self._fill(reader, [(offset, source) for offset, _, source in missing])
+                self._filled[[index for _, index, _ in missing]] = True
+        finally:
+            fcntl.lockf(self.notice.descriptor, fcntl.LOCK_UN, 1, key)
+
+    def _fill(self, reader: Reader, items: Sequence[tuple[int, Source]]) -> None:
+        start, end = items[0][0] & -HUGE_PAGE, items[-1][0] + items[-1][1].nbytes
+        buffer = HostBuffer.over(mmap.mmap(self.notice.descriptor, end - start, offset=start))
+        with ExitStack() as stack:
+            reads = []
+            for offset, source in items:
+                reads.append(reader.start(source, buffer.part(offset - start, source.numel, source.dtype)))
+                stack.callback(reads[-1].cancel)
+            for read in reads:
+                read.wait()
+
+    def _mapped(self, pin_for: int | None) -> HostBuffer:
+        """Note [Edits stay private]
+
+        Weights that compute in the host are mapped privately, so a write copies the page. Pinning such a mapping would
+        copy every page. A GPU's weights need no such guard, since an edit replaces them and never writes to them.
+        """
+        is_private = pin_for is None
+        if (buffer := self._buffers.get(is_private)) is None:
+            flags = mmap.MAP_PRIVATE if is_private else mmap.MAP_SHARED
+            buffer = HostBuffer.over(mmap.mmap(self.notice.descriptor, self._end, flags), keep=self.notice)
+            if pin_for is not None:
+                buffer.pin(pin_for)
+            self._buffers[is_private] = buffer
+        return buffer

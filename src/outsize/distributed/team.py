@@ -1,0 +1,118 @@
+"""Keeps the ranks of a process group in step."""
+
+import hashlib
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from outsize.errors import PlanError, RankError
+
+_FAILED = -1
+_LONGEST_REASON = 2000
+
+
+class Team:
+    """Note [Steps]
+
+    Whatever ranks do together starts with a step, in which each tells all the others what it is about to do. A rank
+    that fails takes one more step, to say so, and that meets whichever step the others come to next. So every rank
+    raises, none waits, and they are in step again for the next call. Only a rank that has died or hangs is left to the
+    process group, which notices a closed connection at once, and silence after its timeout.
+    """
+
+    def __init__(self, group: Any) -> None:
+        if not isinstance(group, dist.ProcessGroup):
+            raise PlanError(
+                f"group={group!r} is not a process group that this rank is in, such as torch.distributed.group.WORLD."
+            )
+        self.rank, self.size = group.rank(), group.size()
+        self.group = self._on_host = group
+        self._names = dist.get_process_group_ranks(group)
+        self._lock = threading.RLock()
+        self._depth = 0
+        if "cpu" not in dist.get_backend_config(group):  # NCCL carries only GPU tensors, and sees no dead peer
+            timeout = group._get_backend(group._device_types[0]).options._timeout
+            with self._connected():
+                self._on_host = dist.new_group(self._names, timeout, "gloo", use_local_synchronization=True)
+
+    @contextmanager
+    def together(self, doing: str) -> Iterator[bool]:
+        """An error inside is raised on every rank. Yields whether this is the outermost such context."""
+        with self._lock:
+            self._depth += 1
+            try:
+                yield self._depth == 1
+            except Exception as error:
+                if self._depth == 1 and not getattr(error, "known_to_all_ranks", False):
+                    reason = f"{type(error).__name__}: {error}"[:_LONGEST_REASON]
+                    with suppress(RankError):
+                        self._step(_FAILED, 0, f"failed while {doing}. {reason}")
+                raise
+            else:
+                if self._depth == 1:
+                    self.step("returning")
+            finally:
+                self._depth -= 1
+
+    def step(self, doing: str, number: int = 0) -> list[int]:
+        """Returns each rank's number. Raises unless all are doing the same. See Note [Steps]."""
+        code = int.from_bytes(hashlib.blake2b(doing.encode(), digest_size=7).digest())
+        return self._step(code, number, f"is {doing}")
+
+    def gather(self, doing: str, value: Any) -> list[Any]:
+        self.step(doing)
+        return self._gather(value)
+
+    def broadcast(self, tensor: torch.Tensor, sender: int) -> torch.Tensor:
+        """Follows a step."""
+        with self._connected():
+            dist.broadcast(tensor, group=self._on_host if tensor.is_cpu else self.group, group_src=sender)
+        return tensor
+
+    def _step(self, code: int, number: int, account: str) -> list[int]:
+        said = torch.empty(2 * self.size, dtype=torch.int64, device="cpu")
+        with self._connected():
+            dist.all_gather(list(said.split(2)), torch.tensor([code, number], device="cpu"), self._on_host)
+        codes, numbers = said.view(-1, 2).T.tolist()
+        if set(codes) != {code} or code == _FAILED:
+            raise _known_to_all(self._explain(codes, self._gather(account)))
+        return numbers
+
+    def _explain(self, codes: Sequence[int], accounts: Sequence[str]) -> str:
+        if _FAILED in codes:
+            return f"Rank {self._names[codes.index(_FAILED)]} {accounts[codes.index(_FAILED)]}"
+        other = next(rank for rank, code in enumerate(codes) if code != codes[0])
+        return (
+            f"Rank {self._names[0]} {accounts[0]}, but rank {self._names[other]} {accounts[other]}. "
+            "Every rank must load the same model, and make the same calls with the same inputs."
+        )
+
+    def _gather(self, value: Any) -> list[Any]:
+        values: list[Any] = [None] * self.size
+        with self._connected():
+            dist.all_gather_object(values, value, self._on_host)
+        return values
+
+    @contextmanager
+    def _connected(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            others = ", ".join(str(name) for rank, name in enumerate(self._names) if rank != self.rank)
+            raise _known_to_all(
+                f"Rank {self._names[self.rank]} has lost another stage (of rank {others}): its process has ended, or "
+                f"was silent for the process group's timeout. Its own output may say why. torch says: {error}"
+            ) from error
+
+    def __reduce__(self) -> Any:
+        raise RankError("A model that is split into stages cannot be copied or pickled. Load it again instead.")
+
+
+def _known_to_all(message: str) -> RankError:
+    error = RankError(message)
+    vars(error)["known_to_all_ranks"] = True
+    return error
