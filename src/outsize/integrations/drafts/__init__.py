@@ -9,7 +9,7 @@ from outsize.errors import BudgetError
 from outsize.integrations.drafts import copied, small
 from outsize.integrations.drafts.drafter import Drafter
 from outsize.integrations.drafts.generation import require_support, speculate_with
-from outsize.planning.inventory import Weight
+from outsize.planning.inventory import Role, Weight
 from outsize.planning.options import Options
 from outsize.planning.plan import Plan
 from outsize.planning.sizes import format_size
@@ -35,6 +35,8 @@ def plan_with_draft(
     with suppress(BudgetError):  # the budget to name is the one that holds the draft too
         if not (plain := plan_for(weights)).streamed_bytes:
             return plain
+    if name == _SELF:  # it shares the norms and biases, and fetching one would upset the prefetch for the check
+        weights = [replace(weight, role=Role.FIXED) if len(weight.shape) < 2 else weight for weight in weights]
     try:
         plan = plan_for([*weights, *extra])
     except BudgetError as error:

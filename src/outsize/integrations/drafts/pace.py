@@ -58,7 +58,9 @@ class Pace:
         self._by_lead = [_Chance(first) for first in _FIRST_CHANCES]
         self._overall = _Chance(_FIRST_CHANCE)
         self._idle_seconds = 0.0
+        self._checking_seconds = 0.0  # for one more token
         self._price = 0.0  # of one guess, in tokens
+        self._is_monotonous = False
 
     def wants_more(self, leads: Sequence[float]) -> bool:
         """`leads` are those of this round's guesses so far."""
@@ -66,6 +68,8 @@ class Pace:
             return len(leads) < _FIRST_DRAFT
         if not leads and self._idle_seconds * _RETRY_SHARE > self._guess_seconds[-1]:
             return True
+        if self._is_monotonous:  # only a round of another length shows what checking a token costs
+            return False
         gain = self._overall.estimate()
         for lead in leads:  # a guess counts only if all before it are right
             gain *= self._by_lead[bisect(_LEADS, lead)].estimate()
@@ -78,17 +82,20 @@ class Pace:
         self._idle_seconds = 0 if latest.guess_seconds else self._idle_seconds + latest.seconds
         self._guess_seconds.extend(latest.guess_seconds)
         self._rounds.append(latest)
+        rounds = list(self._rounds)  # other threads may add to it
+        slopes = _slopes(rounds)
+        self._is_monotonous = bool(latest.leads) and not slopes and len(rounds) >= _FEWEST_SLOPES
+        if len(slopes) >= _FEWEST_SLOPES:
+            self._checking_seconds = max(median(slopes), 0)  # a median ignores stalls
         if self._guess_seconds:
-            rounds = list(self._rounds)  # other threads may add to it
             rate = sum(past.accepted + 1 for past in rounds) / sum(past.seconds for past in rounds)
-            self._price = rate * (median(self._guess_seconds) + _seconds_to_check_one_more(rounds))
+            self._price = rate * (median(self._guess_seconds) + self._checking_seconds)
 
 
-def _seconds_to_check_one_more(rounds: Sequence[Round]) -> float:
-    """Little where the link is the limit, but much where each token brings its own experts. A median ignores stalls."""
-    slopes = [
+def _slopes(rounds: Sequence[Round]) -> list[float]:
+    """The time to check one more token: little where the link is the limit, much where each brings its own experts."""
+    return [
         (one.check_seconds - other.check_seconds) / (len(one.leads) - len(other.leads))
         for one, other in combinations(rounds, 2)
         if len(one.leads) != len(other.leads)
     ]
-    return max(median(slopes), 0) if len(slopes) >= _FEWEST_SLOPES else 0
