@@ -39,7 +39,7 @@ def _text(value: Any) -> str:
     if isinstance(value, Source):
         return _text((value.dtype, *value.segments))
     if isinstance(value, WeightFile):
-        return repr((str(value.path), value._identity))
+        return repr((value._identity, value._change_time, value._samples))  # by whichever path it was opened
     if isinstance(value, partial):
         return _text((value.func, value.args, *value.keywords.items()))
     if isinstance(value, FunctionType) and "<" not in value.__qualname__:  # neither a closure nor a lambda
