@@ -259,6 +259,8 @@ def install():
         kernels.impl(op, lambda *args, op=op: op.redispatch(_ON_CPU, *args), "PrivateUse1")
     for op in (aten.convolution.default, aten.convolution_backward.default):
         kernels.impl(op, lambda *args, op=op: _compute(op, *args), "PrivateUse1")
+    # CUDA counts integers, and the CPU does not.
+    kernels.impl("histc", lambda x, *args: _compute(aten.histc.default, x.float(), *args).to(x.dtype), "PrivateUse1")
     kernels.impl("resize_", _resize, "PrivateUse1")
     kernels.impl("_copy_from", _copy, "PrivateUse1")
     # The device has no allocator that torch could clone a bare storage with.

@@ -29,6 +29,7 @@ from outsize.runtime.kept_views import find_kept_views
 from outsize.runtime.overwriting import guard_torch_save
 from outsize.runtime.recurrent import settle_recurrent
 from outsize.runtime.residency import Tenant, rebind, recipe_of
+from outsize.runtime.router_hook import RouterHook
 from outsize.runtime.runtime import Runtime
 from outsize.transfer.memory import return_free_pages
 
@@ -99,6 +100,8 @@ def place(model: nn.Module, options: Options, stored: Mapping[int, View], dtypes
         hook = CallHook(runtime, id(model))
         for module in entry_points(model):
             hook.attach(module)
+        for bank in runtime.routing.banks:
+            RouterHook(runtime.routing, bank).attach(modules[bank.router or ""])
     for module, crossing in boundaries:
         crossing.attach(module)
     if plan.streamed_bytes or boundaries:

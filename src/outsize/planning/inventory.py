@@ -8,6 +8,7 @@ from enum import Enum, auto
 import torch
 from torch import nn
 
+from outsize.planning.experts import Expert, find_experts
 from outsize.planning.options import ClassSet
 
 # BatchNorm and its like write to their buffers without saying so, and such buffers are small.
@@ -35,6 +36,17 @@ class Weight:
     role: Role
     block: str | None = None  # the module that it shares a GPU with; None for the model's first GPU
     preloaded_by: str | None = None
+    expert: Expert | None = None
+
+    @property
+    def share(self) -> float:
+        """How much of it one token is expected to use, unless it is a table."""
+        return (self.expert.bank.active or 1) / self.expert.bank.count if self.expert else 1.0
+
+    @property
+    def piece_bytes(self) -> int:
+        """What one operator needs at once: of a fused weight, one expert's part."""
+        return self.nbytes // self.shape[0] if self.expert and self.expert.number is None else self.nbytes
 
 
 def owner_of(name: str) -> str:
@@ -61,7 +73,10 @@ def take_inventory(
     uses: dict[int, list[tuple[str, nn.Module, torch.Tensor]]] = {}
     block_of: dict[str, str | None] = {}
     preloader_of: dict[str, str | None] = {}
-    for prefix, module in model.named_modules(remove_duplicate=False):
+    modules = dict(model.named_modules(remove_duplicate=False))
+    expert_of: dict[str, Expert | None] = dict(find_experts(modules))
+    for prefix, module in modules.items():
+        expert_of.setdefault(prefix, expert_of.get(owner_of(prefix)))
         block_of[prefix] = prefix if prefix in blocks else block_of.get(owner_of(prefix))
         above = preloader_of.get(owner_of(prefix))
         preloads = module in preload or NEEDS_POINTERS in vars(module)
@@ -81,7 +96,11 @@ def take_inventory(
         names = tuple(name for name, _, _ in places)
         preloader = next((found for name in names if (found := preloader_of[owner_of(name)]) is not None), None)
         role = _role(places, nbytes)
-        weight = Weight(names, tuple(tensor.shape), itemsize, nbytes, role, block_of[owner_of(first)], preloader)
+        # A fused weight that is preloaded comes whole.
+        expert = (None if preloader is not None else expert_of.get(first)) or expert_of[owner_of(first)]
+        expert = expert if role in (Role.MATRIX, Role.OTHER) else None
+        block = block_of[owner_of(first)]
+        weight = Weight(names, tuple(tensor.shape), itemsize, nbytes, role, block, preloader, expert)
         inventory.append((weight, tensor))
     return inventory
 

@@ -1,7 +1,7 @@
 """Turns shapes and a budget into a `Plan`. Pure, and linear in the number of weights."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from outsize.accelerator import Device
@@ -22,6 +22,7 @@ _SMALL_WEIGHT = 64 * 1024
 # The RAM that CUDA's libraries take as they load and generate kernels, in the first calls.
 _CUDA_LIBRARIES = 512 * MiB
 _DEPTH_SHARE = 1 / 3
+_SMALL, _OUTLIER, _USUAL, _EXPERT, _TABLE = range(5)  # the order in which weights become resident
 # Loading a model that fits on its GPUs has nothing to overlap with, so any ring that keeps the disk busy will do.
 _LOADING = Stream(slot=32 * MiB, indivisible=4096, nbytes=1024 * MiB, preload=0)
 
@@ -32,6 +33,7 @@ class Planner:
     activations: Activations
     asked_reserve: int | None = None
     weight_limits: Mapping[Device, int] = field(default_factory=dict)  # where an automatic plan may keep less than fits
+    caches_experts: bool = True  # or else keeps a fixed set of them, which a device map can name
 
     def automatic(self, weights: Sequence[Weight], strategy: str) -> Plan:
         rooms = {device: max(min(self._room(device), self._for_weights(device)), 0) for device in self.budget.computing}
@@ -46,12 +48,10 @@ class Planner:
                 tiers[index] = "disk"
         if self.budget.gpus:
             offloaded = {index: weights[index] for index, tier in enumerate(tiers) if tier == "disk"}
-            staging["cpu"] = self._host_staging(list(offloaded.values()), self.budget.limits["cpu"], 0)
-            room = self.budget.limits["cpu"] - staging["cpu"].total
-            reserve["cpu"] = min(_CUDA_LIBRARIES, self.budget.limits["cpu"] // 4, room)
+            staging["cpu"], reserve["cpu"] = self._divide_host(list(offloaded.values()), 0, staging)
             if self.budget.host_holds_weights:
-                room = min(room - reserve["cpu"], self._for_weights("cpu"))
-                for index in _choose(offloaded, room, "cpu", None):
+                room = self.budget.limits["cpu"] - staging["cpu"].total - reserve["cpu"]
+                for index in _choose(offloaded, min(room, self._for_weights("cpu")), "cpu", None):
                     tiers[index] = "cpu"
         return Plan(tuple(map(Assignment, weights, devices, tiers)), self.budget, staging, reserve, self.activations)
 
@@ -71,30 +71,46 @@ class Planner:
             self._require(device, resident, least)
             room = self._room(device) - resident
             staging[device] = self._staging(stream, device, room, 1 / 2) if streamed else Staging()
+            if self.budget.asked.get(device, UNLIMITED) < UNLIMITED and any(weight.expert for weight in streamed):
+                left = room - footprint(staging[device].ring, device) + staging[device].ring - staging[device].total
+                staging[device] = replace(staging[device], cache=min(left, _footprint(streamed, device)))
             reserve[device] = self._reserve(self.budget.limits[device])
         if self.budget.gpus:
             in_host = sum(weight.nbytes for weight, _, tier in assignments if tier == "cpu")
             offloaded = [assignment.weight for assignment in assignments if not assignment.is_resident]
-            staging["cpu"] = self._host_staging(offloaded, self.budget.limits["cpu"], in_host)
+            staging["cpu"], reserve["cpu"] = self._divide_host(offloaded, in_host, staging)
         return Plan(assignments, self.budget, staging, reserve, self.activations)
 
     def _divide(self, device: Device, weights: Mapping[int, Weight]) -> tuple[set[int], Staging]:
         """The weights that one device streams, and its staging for them."""
         room = self._room(device)
-        total = sum(footprint(weight.nbytes, device) for weight in weights.values())
+        total = _footprint(weights.values(), device)
         movable = {index: weight for index, weight in weights.items() if weight.role is not Role.FIXED}
-        fixed = total - sum(footprint(weight.nbytes, device) for weight in movable.values())
+        fixed = total - _footprint(movable.values(), device)
         stream = Stream.of(list(movable.values()), skip_outliers=True)
         least = footprint(stream.smallest(reads=device == "cpu", computes=True).total, device)
         if total <= max(room, fixed + least) and (total <= self._for_weights(device) or not movable):
             self._require(device, total, 0)
             return set(), Staging()
         self._require(device, fixed, least)
-        streamed = total - min(room, self._for_weights(device))
-        staging = self._staging(replace(stream, nbytes=streamed), device, room - fixed, _DEPTH_SHARE)
-        room -= fixed + footprint(staging.ring, device) - staging.ring + staging.total
-        room = min(room, max(self._for_weights(device, staging.total) - fixed, 0))
-        return movable.keys() - _choose(movable, room, device, stream.slot), staging
+        stream = replace(stream, nbytes=total - min(room, self._for_weights(device)))
+        staging, left = self._stage(stream, device, fixed)
+        experts = [weight for weight in movable.values() if _rank(weight, None) == _EXPERT]
+        dense = {index: weight for index, weight in movable.items() if _rank(weight, None) < _EXPERT}
+        if not (experts and self.caches_experts) or _footprint([*dense.values(), *experts], device) <= left:
+            return movable.keys() - _choose(movable, left, device, stream.slot), staging
+        if _footprint(dense.values(), device) <= left:
+            slot = max(Stream.of(experts, skip_outliers=True).slot, stream.indivisible)
+            staging, left = self._stage(replace(stream, slot=slot), device, fixed)
+        kept = _choose(dense, left, device, stream.slot)
+        return movable.keys() - kept, replace(staging, cache=left - _footprint(map(dense.__getitem__, kept), device))
+
+    def _stage(self, stream: Stream, device: Device, fixed: int) -> tuple[Staging, int]:
+        """The staging for a stream, and the room that it leaves for weights."""
+        room = self._room(device) - fixed
+        staging = self._staging(stream, device, room, _DEPTH_SHARE)
+        room -= footprint(staging.ring, device) - staging.ring + staging.total
+        return staging, min(room, max(self._for_weights(device, staging.total) - fixed, 0))
 
     def _staging(self, stream: Stream, device: Device, room: int, share: float) -> Staging:
         staging = stream.staging(room, reads=device == "cpu", computes=True, share=share)
@@ -109,16 +125,21 @@ class Planner:
             return replace(staging, ring=max(rounded, smallest))
         return staging
 
-    def _host_staging(self, offloaded: Sequence[Weight], limit: int, resident: int) -> Staging:
-        """The pinned ring between the disk and the GPUs. Loading needs it even if nothing stays on disk."""
+    def _divide_host(
+        self, offloaded: Sequence[Weight], resident: int, gpus: Mapping[Device, Staging]
+    ) -> tuple[Staging, int]:
+        """The pinned ring between the disk and the GPUs, which loading needs in any case, and the host's reserve."""
+        limit = self.budget.limits["cpu"]
         stream = Stream.of(offloaded, skip_outliers=False) if offloaded else _LOADING
         least = stream.smallest(reads=True, computes=False).total
         if resident + least > limit:
             parts = f" (weights {format_size(resident)}, staging {format_size(least)}). Raise max_memory."
             raise self.budget.too_small("cpu", "this model needs at least", resident + least, parts)
         usual = Stream.of(offloaded, skip_outliers=True).slot if offloaded else stream.slot
-        stream = replace(stream, slot=max(usual, stream.slot // 2))  # a ring two slots deep still holds the largest
-        return stream.staging(limit - resident, reads=True, computes=False, share=_DEPTH_SHARE)
+        largest = min(stream.slot, max(staging.ring for staging in gpus.values()))  # that a GPU can take whole
+        stream = replace(stream, slot=max(usual, largest // 2))  # a ring two slots deep still holds that
+        reserve = min(_CUDA_LIBRARIES, limit // 4, limit - resident - least)
+        return stream.staging(limit - resident - reserve, reads=True, computes=False, share=_DEPTH_SHARE), reserve
 
     def _reserve(self, limit: int) -> int:
         if self.asked_reserve is not None:
@@ -149,6 +170,10 @@ class Planner:
             raise self.budget.too_small(device, "this model needs at least", needed, advice)
 
 
+def _footprint(weights: Iterable[Weight], device: Device) -> int:
+    return sum(footprint(weight.nbytes, device) for weight in weights)
+
+
 def _smallest(fits: Callable[[int], bool]) -> int:
     low, high = 0, 2**80
     while low < high:
@@ -174,9 +199,14 @@ def _choose(weights: Mapping[int, Weight], room: int, device: Device, slot: int 
 
 
 def _rank(weight: Weight, slot: int | None) -> int:
-    """To stream, small weights cost more overhead than bytes, outliers need tiles, and embeddings cost little."""
+    """To stream, small weights cost more overhead than bytes, and outliers need tiles.
+
+    A token reads only some of the experts, and next to nothing of an embedding.
+    """
     if weight.nbytes <= _SMALL_WEIGHT:
-        return 0
+        return _SMALL
     if weight.role is Role.TABLE:
-        return 3
-    return 1 if slot is not None and weight.nbytes > slot else 2
+        return _TABLE
+    if weight.expert:
+        return _EXPERT
+    return _OUTLIER if slot is not None and weight.nbytes > slot else _USUAL

@@ -24,10 +24,11 @@ class Staging:
     window: int = 0  # file pages mapped for the operator that is running
     scratch: int = 0  # where reader threads cast and realign
     preload: int = 0  # the weights of one `preload` module
+    cache: int = 0  # the experts that are used most
 
     @property
     def total(self) -> int:
-        return self.ring + self.window + self.scratch + self.preload
+        return self.ring + self.window + self.scratch + self.preload + self.cache
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,8 @@ class Stream:
     @staticmethod
     def of(weights: Sequence[Weight], *, skip_outliers: bool) -> "Stream":
         """An outlier, such as an output head, is better kept resident or cut into tiles than made room for."""
-        sizes = nlargest(_FEWEST_REPEATS, (weight.nbytes for weight in weights if weight.role is not Role.TABLE)) or [0]
+        passing = (weight for weight in weights if weight.role is not Role.TABLE)
+        sizes = nlargest(_FEWEST_REPEATS, (w.piece_bytes if skip_outliers else w.nbytes for w in passing)) or [0]
         slot = max(size for size in sizes if size <= 2 * sizes[-1]) if skip_outliers else sizes[0]
         indivisible = max(_SMALLEST_TILE, max(map(_thinnest_tile, weights), default=0))
         preloads: dict[str, int] = {}

@@ -13,7 +13,7 @@ from outsize.checkpoint.source import InMemory, Source
 from outsize.checkpoint.spill import Spill
 from outsize.checkpoint.storageless import Call, Kind, Storageless, aten, become, flatten
 from outsize.errors import OutsizeError
-from outsize.runtime import compiled, edits, products, rows, tiles
+from outsize.runtime import compiled, edits, experts, products, rows, tiles
 from outsize.runtime.prefetch import Offloaded
 from outsize.runtime.streamer import Streamer
 from outsize.transfer.loader import pinned_copy
@@ -69,6 +69,8 @@ class LazyWeight(Storageless):
             return edits.write(call, written)
         if call.op is aten._to_copy.default:
             _stop_autocast_caching()
+        if self.ndim == 3 and len(ours) == 1 and (operator := experts.operator_for(call, self)):
+            return operator(call, self)
         if (indices := rows.indices_of(call, self)) is not None and self.dtype == self._backing.weight.source.dtype:
             return self._look_up(call, indices)
         if len(ours) == 1:
@@ -83,6 +85,8 @@ class LazyWeight(Storageless):
         if not route.fits and call.op in products.COMPOSITES:
             return call.replacing(lambda lazy: copies.get(id(lazy), lazy)).decompose()
         output_bytes = products.output_bytes(call)
+        if not output_bytes and products.is_empty(call):  # an expert that no token chose
+            return call.run(lambda lazy: torch.zeros((), dtype=lazy.dtype, device=lazy.device).expand(lazy.shape))
         self._backing.make_room(output_bytes, 2 * output_bytes or products.input_bytes(call))
 
         def run(real: torch.Tensor) -> Any:

@@ -1,15 +1,21 @@
 """Learns the order in which weights are used, and fetches along it. A wrong guess costs time, never correctness."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import NamedTuple
 
+import torch
+
 from outsize.accelerator import Device
+from outsize.checkpoint.layout import Layout
 from outsize.checkpoint.source import Source
 from outsize.transfer.transfer import Fetch, Transfer
 
 _DEEPEST = 48
+# A stretch starts on a multiple of this, so kernels see the alignment that they would in the whole weight.
+_ALIGNMENT = 256
 
 
 @dataclass(slots=True, eq=False)
@@ -27,6 +33,26 @@ class Span(NamedTuple):
     weight: Offloaded
     start: int
     stop: int
+
+    @property
+    def nbytes(self) -> int:
+        return (self.stop - self.start) * self.weight.source.dtype.itemsize
+
+    @staticmethod
+    def around(weight: Offloaded, layout: Layout, dtype: torch.dtype) -> "tuple[Span, Layout]":
+        """The stretch that a view touches, and the view's layout inside it."""
+        extent, stored_size = layout.extent, weight.source.dtype.itemsize
+        if extent == 0:
+            return Span(weight, 0, 0), layout.at(0)
+        first = layout.offset * dtype.itemsize
+        start = first - first % _ALIGNMENT
+        stop = -(-(first + extent * dtype.itemsize) // stored_size)
+        return Span(weight, start // stored_size, stop), layout.at((first - start) // dtype.itemsize)
+
+    @staticmethod
+    def turn_of(weight: Offloaded) -> "Span":
+        """Stands in the order for a layer's experts, which differ from call to call. It is empty, and never fetched."""
+        return Span(weight, 0, 0)
 
 
 Context = tuple[Span | None, Span | None]
@@ -54,7 +80,11 @@ class Order:
 
 
 class Prefetcher:
-    """One fetch is taken at a time, and given back before the next is taken."""
+    """One fetch is taken at a time, and given back before the next is taken.
+
+    Experts are not predicted but announced, and may be taken in any order. Reading runs ahead through the experts that
+    are needed, then along the order as far as the next layer's turn, then through the guess at that layer's experts.
+    """
 
     def __init__(self, transfer: Transfer, order: Order) -> None:
         self._transfer = transfer
@@ -63,39 +93,113 @@ class Prefetcher:
         self._not_on_gpu_yet: deque[Fetch] = deque()
         self._newest = order.context
         self._depth = _DEEPEST
+        self._turn: Span | None = None
+        self._announced: set[Span] = set()  # until taken
+        self._needed: deque[Span] = deque()  # these two until begun
+        self._guessed: deque[Span] = deque()
+        self._last_expert: Span | None = None  # stays until another span is taken: its halves may be used in turn
+
+    def announce(self, turn: Span, needed: Sequence[Span], guessed: Sequence[Span] = ()) -> None:
+        """Begins a layer's turn, and withdraws what was announced before."""
+        announced = {*needed, *guessed}
+        for span in [span for span in self._queue if span not in announced]:
+            self._transfer.finish(self._pop(span))
+        self._order.observe(turn)
+        self._turn, self._newest, self._last_expert = turn, self._order.context, None
+        self._announced, self._needed, self._guessed = announced, deque(needed), deque(guessed)
+        self._depth = min(2 * self._depth, _DEEPEST)
+        self._look_ahead()
+
+    def need(self, turn: Span, spans: Sequence[Span]) -> None:
+        """Announces experts that are about to be taken."""
+        if turn != self._turn:
+            self.announce(turn, spans)
+        elif unannounced := [span for span in spans if span not in self._announced]:
+            self._announced.update(unannounced)
+            self._needed.extendleft(reversed(unannounced))
+            self._look_ahead()
+
+    def in_order_of_arrival(self, spans: Iterable[Span]) -> list[Span]:
+        positions = {span: position for position, span in enumerate(self._queue)}
+        return sorted(spans, key=lambda span: positions.get(span, _DEEPEST))
 
     def take(self, span: Span) -> Fetch:
+        if (last := self._last_expert) and last != span:
+            self._last_expert = None
+            self._announced.discard(last)
+            if last in self._queue:
+                self.give_back(last)
+        if span in self._announced:
+            return self._take_expert(span)
         self._order.observe(span)
         if span in self._queue:
             self._depth = min(2 * self._depth, _DEEPEST)
-            while (oldest := next(iter(self._queue))) != span:
-                self._transfer.finish(self._pop(oldest))
-            return self._queue[span]
-        if self._queue:  # where guesses keep failing, each should waste less
-            self._depth = max(self._depth // 8, 1)
-        self.drop_all()
-        fetch = self._begin(span)
-        assert fetch is not None
+            if next(iter(self._queue)) != span:
+                for skipped in list(takewhile(span.__ne__, self._queue)):
+                    if skipped not in self._announced:
+                        self._transfer.finish(self._pop(skipped))
+            return self._first_in_line(span)
+        fetch = self._begin_alone(span)
         self._newest = self._order.context
         self._look_ahead()
         return fetch
 
     def give_back(self, span: Span) -> None:
-        self._transfer.finish(self._pop(span))
+        if span in self._announced:
+            self._last_expert = span
+        else:
+            self._transfer.finish(self._pop(span))
         self._look_ahead()
 
-    def drop_all(self) -> None:
-        for span in list(self._queue):
+    def drop_all(self, but: Span | None = None) -> None:
+        for span in [span for span in self._queue if span != but]:
             self._transfer.finish(self._pop(span))
+        self._newest = self._order.context
+
+    def _take_expert(self, span: Span) -> Fetch:
+        if span in self._queue or self._begin(span):
+            return self._first_in_line(span)
+        return self._begin_alone(span)
+
+    def _first_in_line(self, span: Span) -> Fetch:
+        """A fetch that is taken out of turn may find the GPU's ring full of others."""
+        fetch = self._queue[span]
+        if self._not_on_gpu_yet and not self._transfer.can_arrive(fetch):
+            self.drop_all(but=span)
+        return fetch
+
+    def _begin_alone(self, span: Span) -> Fetch:
+        if self._queue:  # where guesses keep failing, each should waste less
+            self._depth = max(self._depth // 8, 1)
+        self.drop_all()
+        fetch = self._begin(span)
+        assert fetch is not None
+        return fetch
 
     def _look_ahead(self) -> None:
         self._advance()  # first, since that frees host slots
+        if self._begin_announced(self._needed) and self._begin_predicted():
+            self._begin_announced(self._guessed)
+        self._advance()
+
+    def _begin_announced(self, spans: deque[Span]) -> bool:
+        """Returns whether there was room for all, as does the next."""
+        while spans:
+            is_due = spans[0] in self._announced and spans[0] not in self._queue
+            if is_due and (len(self._queue) >= self._depth or self._begin(spans[0]) is None):
+                return False
+            spans.popleft()
+        return True
+
+    def _begin_predicted(self) -> bool:
         while len(self._queue) < self._depth:
             span = self._order.predict(self._newest)
-            if span is None or span in self._queue or self._begin(span) is None:
+            if span is None or span in self._queue or span.stop == 0:
+                return True
+            if self._begin(span) is None:
                 break
             self._newest = (self._newest[1], span)
-        self._advance()
+        return False
 
     def _advance(self) -> None:
         while self._not_on_gpu_yet and self._transfer.advance(self._not_on_gpu_yet[0]):
@@ -112,6 +216,6 @@ class Prefetcher:
 
     def _pop(self, span: Span) -> Fetch:
         fetch = self._queue.pop(span)
-        if self._not_on_gpu_yet and self._not_on_gpu_yet[0] is fetch:
-            self._not_on_gpu_yet.popleft()
+        if fetch in self._not_on_gpu_yet:
+            self._not_on_gpu_yet.remove(fetch)
         return fetch

@@ -44,6 +44,14 @@ def output_bytes(call: Call) -> int:
     return left.nbytes // max(left.shape[-1], 1) * columns if left.ndim else 0
 
 
+def is_empty(call: Call) -> bool:
+    """Whether it multiplies no rows at all, so that the weight's values do not matter."""
+    if call.op is not aten.linear.default and call.op not in (aten.mm.default, aten.addmm.default, aten.matmul.default):
+        return False
+    left = call.args[call.op is aten.addmm.default]
+    return 0 in left.shape[:-1]
+
+
 def input_bytes(call: Call) -> int:
     return sum(
         tensor.numel() * tensor.element_size() for tensor in call.tensors() if not isinstance(tensor, Storageless)

@@ -22,6 +22,7 @@ from outsize.runtime.lazy import LazyWeight
 from outsize.runtime.meter import carried_bytes
 from outsize.runtime.residency import Move, Mover, Tenant
 from outsize.runtime.residents import Residents
+from outsize.runtime.routing import Routing
 from outsize.runtime.streamer import Streamer
 from outsize.transfer.transfer import Traffic
 
@@ -48,6 +49,7 @@ class Runtime:
         self.plan = plan
         self.tenants = tenants
         self._streamer = Streamer(plan.staging)
+        self.routing = Routing(tenants, self._streamer)
         self._mover = Mover(self._streamer, spill, _weakly(self._make_room))
         self._host_room = plan.budget.limits["cpu"] - plan.committed("cpu") - plan.reserve.get("cpu", 0)
         self._guests: set[Tenant] = set()  # residents of a GPU that wait in the host's spare room
@@ -145,8 +147,10 @@ class Runtime:
     def _expect_calls(self) -> list[LazyWeight]:
         """Guesses that weights are used in the order of definition, a bias before its matrix."""
         owners: dict[str, list[LazyWeight]] = {}
+        experts = {}
         for tenant in self.tenants:
             if tenant.weight.role is not Role.TABLE and isinstance(tensor := tenant.tensor, LazyWeight):
+                experts[id(tensor)] = tenant.weight.expert
                 owners.setdefault(owner_of(tenant.weight.names[-1]), []).append(tensor)
         # An output head is defined first, under the name of the embedding that it is tied to, but is used last.
         tied = {owner_of(tenant.weight.names[-1]) for tenant in self.tenants if len(tenant.weight.names) > 1}
@@ -156,7 +160,7 @@ class Runtime:
             for weight in sorted(owners[owner], key=torch.Tensor.dim)
         ]
         weights = [weight for weight in weights if weight._backing.streamer is self._streamer]
-        self._streamer.expect([(weight._backing.weight, Layout.of(weight)) for weight in weights])
+        self._streamer.expect([(lazy._backing.weight, Layout.of(lazy), experts[id(lazy)]) for lazy in weights])
         return weights
 
 

@@ -3,7 +3,11 @@
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from itertools import accumulate
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -11,15 +15,16 @@ import torch
 from outsize.accelerator import Device, torch_device
 from outsize.checkpoint.layout import Layout
 from outsize.checkpoint.source import FileRange, Source
+from outsize.planning.experts import Expert
 from outsize.planning.staging import Staging
+from outsize.runtime.banks import Banks, StreamedBank
+from outsize.runtime.expert_cache import ExpertCache
 from outsize.runtime.prefetch import Offloaded, Order, Prefetcher, Span
 from outsize.transfer.cache_filler import fill_in_background
 from outsize.transfer.transfer import Traffic, Transfer
 
 T = TypeVar("T")
 
-# A stretch starts on a multiple of this, so kernels see the alignment that they would in the whole weight.
-_ALIGNMENT = 256
 # Slices this small, such as the positions of a prompt, differ from call to call. They bypass the order.
 _SMALL_SLICE = 256 * 1024
 _MOST_ROUTES = 200_000
@@ -35,11 +40,18 @@ class Route(NamedTuple):
     is_small_slice: bool
 
 
+class _Open(NamedTuple):
+    transfer: Transfer
+    prefetcher: Prefetcher
+    close: Callable[[], object]
+
+
 class Streamer:
     """Note [Borrowed memory]
 
-    The tensor that `lend` passes on lies in a ring slot or a file mapping, and is valid only during that call. Neither
-    it nor a view of it may be kept. Autograd never sees it: it saves the lazy weight, which is fetched again.
+    The tensor that `lend` passes on lies in a ring slot, a file mapping or the cache of experts, and is valid only
+    during that call. Neither it nor a view of it may be kept. Autograd never sees it: it saves the lazy weight, which
+    is fetched again.
     """
 
     def __init__(self, staging: Mapping[Device, Staging]) -> None:
@@ -47,27 +59,31 @@ class Streamer:
         _streamers.add(self)
         self.traffic = Traffic()
         self.serves_graphs = False
+        self.caches = {device: ExpertCache(device, sizes.cache) for device, sizes in staging.items()}
+        self.banks = Banks()
         self._staging = staging
         self._order = Order([])
         self._routes: dict[tuple[Offloaded, Layout, torch.dtype], Route] = {}
         self._to_cache: list[FileRange] = []
         self._bytes_before_caching = 0
         self._stop_caching: Callable[[], object] = lambda: None
-        self._open: tuple[Transfer, Prefetcher, Callable[[], object]] | None = None
+        self._open: _Open | None = None
 
     @property
     def transfer(self) -> Transfer:
-        return self._opened()[0]
+        return self._opened().transfer
 
     def allocated_bytes(self, device: Device) -> int:
-        return self._open[0].allocated_bytes(device) if self._open else 0
+        return self._open.transfer.allocated_bytes(device) + self.caches[device].nbytes if self._open else 0
 
     def close(self) -> None:
         """Frees the staging and the threads. They come back if a weight is used again."""
         with self.lock:
             opened, self._open = self._open, None
+            for cache in self.caches.values():
+                cache.clear()
             if opened:
-                opened[2]()
+                opened.close()
 
     def retire(self) -> None:
         self._to_cache = []
@@ -75,15 +91,21 @@ class Streamer:
         self.expect([])
         self.close()
 
-    def expect(self, weights: Sequence[tuple[Offloaded, Layout]]) -> None:
+    def expect(self, weights: Sequence[tuple[Offloaded, Layout, Expert | None]]) -> None:
         """Takes these weights, whole and in this order, as the first guess at what each call uses."""
         with self.lock:
             self._routes.clear()
-            self._order = Order([span for weight, layout in weights for span in self._spans(weight, layout)])
-            if self._open and self._open[0].is_usable:
-                transfer, prefetcher, close = self._open
-                prefetcher.drop_all()
-                self._open = transfer, Prefetcher(transfer, self._order), close
+            self.banks = Banks()
+            guess: list[Span] = []
+            for weight, layout, expert in weights:
+                if expert:
+                    guess.append(self.banks.enrol(weight, layout, expert, self.transfer.largest(weight.device)).turn)
+                else:
+                    guess += self._spans(weight, layout)
+            self._order = Order(list(dict.fromkeys(guess)))
+            if self._open and self._open.transfer.is_usable:
+                self._open.prefetcher.drop_all()
+                self._open = self._open._replace(prefetcher=Prefetcher(self._open.transfer, self._order))
 
     def cache_when_reread(self, sources: Sequence[Source]) -> None:
         """Has the page cache filled with these once a second pass over them begins."""
@@ -96,11 +118,13 @@ class Streamer:
         except KeyError:
             if len(self._routes) >= _MOST_ROUTES:
                 self._routes.clear()
-        span, inner = _locate(weight, layout, dtype)
-        nbytes = (span.stop - span.start) * weight.source.dtype.itemsize
+        span, inner = Span.around(weight, layout, dtype)
+        if piece := self.banks.piece_around(weight, layout, dtype):
+            route = Route(piece, layout.at(layout.offset - piece.start), dtype, True, False)
+            return self._routes.setdefault((weight, layout, dtype), route)
         small = min(_SMALL_SLICE, weight.source.nbytes // 2, self.transfer.tile_bytes(weight.device) // 4)
         fits = layout.extent * dtype.itemsize <= self.transfer.largest(weight.device)
-        return self._routes.setdefault((weight, layout, dtype), Route(span, inner, dtype, fits, nbytes <= small))
+        return self._routes.setdefault((weight, layout, dtype), Route(span, inner, dtype, fits, span.nbytes <= small))
 
     def cuts(self, weight: Offloaded, layout: Layout, dtype: torch.dtype) -> Iterator[tuple[int, int]]:
         return layout.cuts(self.transfer.tile_bytes(weight.device) // dtype.itemsize)
@@ -114,8 +138,15 @@ class Streamer:
         with self.lock:
             try:
                 transfer, prefetcher, _ = self._opened()
+                bank, cache = self.banks.of(span.weight), self.caches[span.weight.device]
+                if bank:
+                    prefetcher.need(bank.turn, self._uncached(bank.use(span)))
+                    if (data := cache.use(span)) is not None:
+                        return use(layout.over(data.view(dtype)))
                 data = transfer.wait(prefetcher.take(span))
                 result = use(layout.over(data.view(dtype)))
+                if bank:
+                    cache.offer(span, data)
                 prefetcher.give_back(span)
             except BaseException:  # Ctrl-C may strike between any two lines, so no bookkeeping is trusted
                 self.close()
@@ -125,6 +156,28 @@ class Streamer:
                 stop = fill_in_background(ranges, for_mapping=self._staging["cpu"].window > 0)
                 self._stop_caching = weakref.finalize(self, stop)
         return result
+
+    def lend_each(
+        self, weight: Offloaded, routes: Mapping[int, Route], use: Callable[[int, torch.Tensor], object]
+    ) -> None:
+        """Lends these experts of a fused weight: the cached ones while the others arrive."""
+        experts = {route.span: expert for expert, route in routes.items() if not route.is_small_slice}
+        with self._guarded() as prefetcher:
+            if bank := self.banks.of(weight):
+                bank.goes_by_weight = True
+            missing = self._uncached(experts)
+            prefetcher.need(bank.turn if bank else Span.turn_of(weight), missing)
+            late = [experts[span] for span in prefetcher.in_order_of_arrival(missing)]
+            for expert in (*routes.keys() - late, *late):
+                self.lend(routes[expert], partial(use, expert))
+
+    def announce(self, bank: StreamedBank, chosen: Iterable[int], guessed: Iterable[Span]) -> None:
+        """Starts reading the experts that a router chose, and then those guessed for the next."""
+        with self._guarded() as prefetcher:
+            guessed = self._uncached(guessed)
+            room = self.transfer.largest(bank.turn.weight.device) // 2  # the rest is for the experts that it misses
+            fitting = bisect_right(list(accumulate(span.nbytes for span in guessed)), room)
+            prefetcher.announce(bank.turn, self._uncached(bank.in_order_of_use(chosen)), guessed[:fitting])
 
     def copy_to(self, out: torch.Tensor, weight: Offloaded, layout: Layout) -> torch.Tensor:
         """Copies a view of any size."""
@@ -156,11 +209,24 @@ class Streamer:
         self.traffic.bytes_copied += tensor.nbytes
         return tensor.to(torch_device(device), non_blocking=True)  # pageable memory is staged before this returns
 
-    def _opened(self) -> tuple[Transfer, Prefetcher, Callable[[], object]]:
+    def _uncached(self, spans: Iterable[Span]) -> list[Span]:
+        return [span for span in spans if span not in self.caches[span.weight.device]]
+
+    @contextmanager
+    def _guarded(self) -> Iterator[Prefetcher]:
+        """As in `lend`, which is too hot for a context manager."""
         with self.lock:
-            if self._open is None or not self._open[0].is_usable:
+            try:
+                yield self._opened().prefetcher
+            except BaseException:
+                self.close()
+                raise
+
+    def _opened(self) -> _Open:
+        with self.lock:
+            if self._open is None or not self._open.transfer.is_usable:
                 transfer = Transfer(self._staging, self.traffic)
-                self._open = transfer, Prefetcher(transfer, self._order), weakref.finalize(self, transfer.close)
+                self._open = _Open(transfer, Prefetcher(transfer, self._order), weakref.finalize(self, transfer.close))
             return self._open
 
     def _spans(self, weight: Offloaded, layout: Layout) -> Iterator[Span]:
@@ -180,14 +246,3 @@ def _renew_locks() -> None:
 
 _streamers: "weakref.WeakSet[Streamer]" = weakref.WeakSet()
 os.register_at_fork(after_in_child=_renew_locks)
-
-
-def _locate(weight: Offloaded, layout: Layout, dtype: torch.dtype) -> tuple[Span, Layout]:
-    """The stretch that a view touches, and the view's layout inside it."""
-    extent, stored_size = layout.extent, weight.source.dtype.itemsize
-    if extent == 0:
-        return Span(weight, 0, 0), layout.at(0)
-    first = layout.offset * dtype.itemsize
-    start = first - first % _ALIGNMENT
-    stop = -(-(first + extent * dtype.itemsize) // stored_size)
-    return Span(weight, start // stored_size, stop), layout.at((first - start) // dtype.itemsize)

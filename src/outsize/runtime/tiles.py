@@ -20,13 +20,10 @@ def tiler_for(call: Call, weight: torch.Tensor) -> Callable[[Call, torch.Tensor,
         return None
     if call.op in PRODUCTS:
         return _product if positions[0] >= len(call.args) - 2 else None
-    if positions != [1] or Layout.of(weight).outer_dim != 0:
+    if call.op is not aten.convolution.default or positions != [1] or Layout.of(weight).outer_dim != 0:
         return None
-    if call.op is aten.convolution.default:
-        *_, transposed, _, groups = call.args
-        return _convolution if not transposed and groups == 1 else None
-    routed = call.op is aten._grouped_mm.default and len(call.args) == 3 and not call.kwargs
-    return _experts if routed and call.args[0].ndim == 2 and len(call.args[2]) == len(weight) else None
+    *_, transposed, _, groups = call.args
+    return _convolution if not transposed and groups == 1 else None
 
 
 def _shape_of_result(call: Call) -> torch.Size:
@@ -41,18 +38,6 @@ def _convolution(call: Call, weight: torch.Tensor, tiles: Tiles) -> torch.Tensor
     for tile in tiles:
         part = call.op(x, weight.narrow(0, *tile), None if bias is None else bias.narrow(0, *tile), *settings)
         out.narrow(1, *tile).copy_(part)
-    return out
-
-
-def _experts(call: Call, weight: torch.Tensor, tiles: Tiles) -> torch.Tensor:
-    x, _, ends = call.args
-    bounds = [0, *ends.tolist()]
-    out = x.new_zeros(len(x), weight.shape[-1])
-    for first, count in tiles:
-        if (start := bounds[first]) < (stop := bounds[first + count]):
-            out[start:stop] = call.op(
-                x[start:stop], weight.narrow(0, first, count), ends[first : first + count] - start
-            )
     return out
 
 

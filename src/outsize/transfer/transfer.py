@@ -47,7 +47,7 @@ class Fetch:
 
 
 class Transfer:
-    """Not thread-safe. Fetches are advanced, awaited and finished in the order in which they began."""
+    """Not thread-safe. The rings are reused in the order in which fetches began, whichever is finished first."""
 
     def __init__(self, staging: Mapping[Device, Staging], traffic: Traffic) -> None:
         self.traffic = traffic
@@ -123,6 +123,10 @@ class Transfer:
             fetch.gpu_slot, out = ring.claim(fetch.source.nbytes)
             self.copy_into(out, fetch, fetch.gpu_slot.fences)
         return True
+
+    def can_arrive(self, fetch: Fetch) -> bool:
+        """Whether `wait` would find room on the GPU without another fetch being finished first."""
+        return fetch.device == "cpu" or bool(fetch.gpu_slot) or self._rings[fetch.device].has_room(fetch.source.nbytes)
 
     def copy_into(self, out: torch.Tensor, fetch: Fetch, after: Sequence[Any]) -> None:
         """Waits for the read, and starts the copy into GPU memory."""

@@ -1,0 +1,78 @@
+"""Where each offloaded expert's bytes lie."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+
+from outsize.checkpoint.layout import Layout
+from outsize.planning.experts import Bank, Expert
+from outsize.runtime.prefetch import Offloaded, Span
+
+
+class StreamedBank:
+    """The spans of one router's experts. A fused weight has one for each expert, and any other weight is one."""
+
+    def __init__(self, first: Offloaded, count: int) -> None:
+        self.turn = Span.turn_of(first)
+        self.spans: list[list[Span]] = [[] for _ in range(count)]
+        self.expert_of: dict[Span, int] = {}
+        self.used: set[int] = set()  # since the router last chose
+        # Whether a layer takes one weight of all its experts before the next weight, or one expert after another.
+        self.goes_by_weight = False
+
+    def use(self, span: Span) -> Sequence[Span]:
+        """What has to be read. An expert's first weight calls for its others, in case no router was seen to."""
+        if (expert := self.expert_of.get(span)) is None:
+            return ()
+        is_first = expert not in self.used and span == self.spans[expert][0]
+        self.used.add(expert)
+        return self.spans[expert] if is_first else (span,)
+
+    def in_order_of_use(self, experts: Iterable[int]) -> list[Span]:
+        chosen = [self.spans[expert] for expert in sorted(experts)]
+        if self.goes_by_weight:
+            depth = max(map(len, chosen), default=0)
+            return [spans[step] for step in range(depth) for spans in chosen if step < len(spans)]
+        return [span for spans in chosen for span in spans]
+
+    def first_used(self, experts: Sequence[int]) -> list[Span]:
+        """What may be read on a guess: nothing that would sit in the ring while the experts it missed go by."""
+        if self.goes_by_weight:
+            return [span for expert in experts for span in self.spans[expert][:1]]
+        return self.in_order_of_use(experts)
+
+
+class Banks:
+    def __init__(self) -> None:
+        self.streamed: dict[Bank, StreamedBank] = {}
+        self.fused: dict[Offloaded, Layout] = {}
+        self._by_weight: dict[Offloaded, StreamedBank] = {}
+
+    def of(self, weight: Offloaded) -> StreamedBank | None:
+        return self._by_weight.get(weight)
+
+    def enrol(self, weight: Offloaded, layout: Layout, expert: Expert, largest: int) -> StreamedBank:
+        """A span of more than `largest` bytes cannot be announced. It comes in tiles, like any large weight."""
+        count = expert.bank.count
+        if expert.bank not in self.streamed:
+            self.streamed[expert.bank] = StreamedBank(weight, count)
+        bank = self._by_weight[weight] = self.streamed[expert.bank]
+        pieces = {} if expert.number is None else {expert.number: layout}
+        if not pieces and layout.shape[:1] == (count,) and layout.outer_dim == 0:
+            pieces = {number: layout.row(number) for number in range(count)}
+            self.fused[weight], bank.goes_by_weight = layout, True
+        for number, piece in pieces.items():
+            span, _ = Span.around(weight, piece, weight.source.dtype)
+            if 0 < span.nbytes <= largest:
+                bank.spans[number].append(span)
+                bank.expert_of[span] = number
+        return bank
+
+    def piece_around(self, weight: Offloaded, layout: Layout, dtype: torch.dtype) -> Span | None:
+        """A view into one expert is served from all of it, since that is what is announced and cached."""
+        if (bank := self.of(weight)) is None or dtype != weight.source.dtype or not layout.extent:
+            return None
+        fused = self.fused.get(weight)
+        whole = fused.row(layout.offset // fused.stride[0]) if fused else Layout.contiguous((weight.source.numel,))
+        span, _ = Span.around(weight, whole, dtype)
+        return span if span in bank.expert_of and layout.offset + layout.extent <= span.stop else None

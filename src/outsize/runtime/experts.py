@@ -1,0 +1,94 @@
+"""Operators on a fused weight, which holds one matrix of every expert. They read only the experts that have work."""
+
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import Any
+
+import torch
+
+from outsize.checkpoint.storageless import Call, Storageless, aten
+from outsize.runtime import rows
+
+_GROUPED = ("aten::_grouped_mm", "transformers::grouped_mm_fallback")
+
+
+def operator_for(call: Call, weight: Storageless) -> Callable[[Call, Storageless], torch.Tensor] | None:
+    """`weight` has three dimensions, and is the only offloaded tensor in the call."""
+    if weight._layout.outer_dim != 0 or not weight.numel():
+        return None
+    if call.op.name() in _GROUPED:
+        x, matrices, ends, *rest = (*call.args, None)[: max(len(call.args), 3)]
+        if matrices is not weight or ends is None or any(option is not None for option in rest) or call.kwargs:
+            return None
+        return _grouped if x.shape[1:] == weight.shape[1:2] and ends.shape == weight.shape[:1] else None
+    backing = weight._backing
+    if backing.weight not in backing.streamer.banks.fused:
+        return None
+    if call.op is aten.bmm.default and call.args[1] is weight and call.args[0].shape[::2] == weight.shape[:2]:
+        # A product of all experts at once may round differently from one at a time, so it stays whole where it can.
+        return None if backing.streamer.route(backing.weight, weight._layout, weight.dtype).fits else _batched
+    return None if rows.indices_of(call, weight) is None else _picked
+
+
+def _grouped(call: Call, weight: Storageless) -> torch.Tensor:
+    """Rows come sorted by expert, and `ends` says where each expert's stop."""
+    x, _, ends = call.args[:3]
+    bounds = list(pairwise([0, *ends.tolist()]))
+    counts = ends.diff(prepend=ends.new_zeros(1)) if x.device.type != "cpu" else None
+    out = _output(weight, (len(x), weight.shape[2]))
+    out[bounds[-1][1] :] = 0
+
+    def multiply(expert: int, matrix: torch.Tensor) -> None:
+        own = slice(*bounds[expert])
+        if counts is None:  # on a CPU, the operator is a loop over this
+            torch.mm(x[own], matrix, out=out[own])
+        else:
+            out[own] = call.op(x[own], matrix[None], counts[expert : expert + 1])
+
+    _lend_each(weight, [expert for expert, (start, stop) in enumerate(bounds) if start < stop], multiply)
+    return out
+
+
+def _batched(call: Call, weight: Storageless) -> torch.Tensor:
+    """Some layers give every expert all tokens, with zeros for those that it was not chosen for."""
+    x = call.args[0]
+    out = _output(weight, (*x.shape[:2], weight.shape[2])).zero_()
+
+    def multiply(expert: int, matrix: torch.Tensor) -> None:
+        out[expert] = call.op(x[expert : expert + 1], matrix[None])[0]
+
+    _lend_each(weight, x.flatten(1).any(1).nonzero().flatten().tolist(), multiply)
+    return out
+
+
+def _picked(call: Call, weight: Storageless) -> torch.Tensor:
+    indices = rows.indices_of(call, weight)
+    assert indices is not None
+    wanted, positions = rows.distinct(call, indices, len(weight))
+    places: dict[int, list[int]] = {}
+    for place, expert in enumerate(wanted[positions].flatten().tolist()):
+        places.setdefault(expert, []).append(place)
+    out = _output(weight, (indices.numel(), *weight.shape[1:]))
+
+    def copy(expert: int, matrix: torch.Tensor) -> None:
+        for place in places[expert]:
+            out[place] = matrix
+
+    _lend_each(weight, sorted(places), copy)
+    return out.view(*indices.shape, *weight.shape[1:])
+
+
+def _output(weight: Storageless, shape: Sequence[int]) -> torch.Tensor:
+    nbytes = torch.Size(shape).numel() * weight.itemsize
+    weight._backing.make_room(nbytes, 2 * nbytes)
+    return torch.empty(shape, dtype=weight.dtype, device=weight.device)
+
+
+def _lend_each(weight: Storageless, experts: Sequence[int], use: Callable[[int, torch.Tensor], Any]) -> None:
+    streamer, offloaded, layout = weight._backing.streamer, weight._backing.weight, weight._layout
+    routes = {expert: streamer.route(offloaded, layout.row(expert), weight.dtype) for expert in experts}
+    if all(route.fits for route in routes.values()):
+        streamer.lend_each(offloaded, routes, use)
+    else:
+        for expert in experts:
+            use(expert, weight.with_layout(layout.row(expert), weight.dtype))
