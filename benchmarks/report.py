@@ -86,11 +86,9 @@ def _over_rounds(rounds: list[Result]) -> Figures:
 def _ratio_row(ratio: Ratio, figures: Figures) -> Row:
     ours, theirs = figures[ratio.ours], figures[ratio.theirs]
     value = theirs / ours if ratio.speedup else ours / theirs
-    target = verdict = ""
-    if ratio.at_least is not None:
-        target, verdict = f">= {ratio.at_least:g}", "met" if value >= ratio.at_least else "MISSED"
-    elif ratio.at_most is not None:
-        target, verdict = f"<= {ratio.at_most:g}", "met" if value <= ratio.at_most else "MISSED"
+    bounds = {f">= {ratio.at_least:g}": value >= ratio.at_least} if ratio.at_least is not None else {}
+    bounds |= {f"<= {ratio.at_most:g}": value <= ratio.at_most} if ratio.at_most is not None else {}
+    target, verdict = ", ".join(bounds), ("met" if all(bounds.values()) else "MISSED") if bounds else ""
     against = f"{_owner(ratio.theirs)} {_amount(ratio.theirs, theirs)}"
     return ratio.label, _amount(ratio.ours, ours), against, f"{value:.2f}", target, verdict
 

@@ -84,6 +84,15 @@ def test_extra_state_that_is_a_tensor_is_set(tmp_path):
     assert model.state.tolist() == [0, 1, 2]
 
 
+@pytest.mark.parametrize("placement", [{"max_memory": 10}, {"device_map": {"wieght": "cpu"}}])
+def test_a_load_that_is_refused_sets_no_extra_state(tmp_path, placement):
+    torch.save(Stateful(torch.arange(3)).state_dict(), tmp_path / "w.pt")
+    model = Stateful()
+    with pytest.raises((outsize.BudgetError, outsize.PlanError)):
+        outsize.load(model, tmp_path, **placement)
+    assert model.state.tolist() == [0]
+
+
 def with_post_hook():
     model = nn.Linear(4, 4)
     model.register_load_state_dict_post_hook(lambda module, keys: None)

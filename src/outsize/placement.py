@@ -1,6 +1,7 @@
 """Plans a model, and carries the plan out."""
 
 import dataclasses
+import logging
 import weakref
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -10,6 +11,7 @@ import torch
 from torch import nn
 
 from outsize.accelerator import Device, device_key, gpu_type
+from outsize.checkpoint.matching import set_extra_states
 from outsize.checkpoint.source import View
 from outsize.checkpoint.spill import Spill
 from outsize.checkpoint.storageless import Storageless
@@ -34,6 +36,7 @@ from outsize.runtime.runtime import Runtime
 from outsize.transfer.memory import return_free_pages
 
 Inventory = list[tuple[Weight, torch.Tensor]]
+_logger = logging.getLogger(__name__)
 
 # Kept beside the models, since a plain one carries nothing of ours.
 _runtimes: "weakref.WeakKeyDictionary[nn.Module, Runtime]" = weakref.WeakKeyDictionary()
@@ -73,6 +76,9 @@ def place(model: nn.Module, options: Options, stored: Mapping[int, View], dtypes
     inventory = [(weight, tensor) for weight, tensor in inventory if not tensor.is_meta or id(tensor) in stored]
     plan = make_plan(model, inventory, options)
     boundaries = find_boundaries(model, plan)
+    _logger.info("Placing a %s:\n%s", type(model).__name__, plan)
+    if (rest := set_extra_states(model, stored)) is not None:  # they may replace buffers, so the plan is made again
+        return place(model, options, rest, dtypes)
 
     kept_views = find_kept_views(model, [tensor for _, tensor in inventory])
     origins = _release(model)

@@ -21,7 +21,7 @@ from outsize.runtime.residency import recipe_of
 from outsize.transfer.loader import pinned_copy
 from outsize.transfer.memory import HostBuffer
 from outsize.transfer.reader import BLOCK, Reader
-from outsize.transfer.transfer import _usable_in_place as usable_in_place
+from outsize.transfer.transfer import usable_in_place
 
 _SAMPLE_BYTES = 256 * MiB  # more than a processor's caches hold
 _SAMPLE_SECONDS = 0.3

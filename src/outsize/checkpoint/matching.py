@@ -2,7 +2,7 @@
 
 import difflib
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -21,7 +21,7 @@ _MOST_NAMES_SHOWN = 8
 def match(model: nn.Module, checkpoint: Checkpoint, *, strict: bool) -> dict[int, View]:
     """The stored value of each of the model's tensors, by `id`. Tied weights may be stored under any of their names.
 
-    Once the checkpoint is known to match, this also gives modules their extra state.
+    A module's extra state is under the module's `id`.
     """
     expected, stateful = _expected(model)
     checkpoint, skipped = converted(model, *unwrapped(checkpoint, expected))
@@ -40,10 +40,16 @@ def match(model: nn.Module, checkpoint: Checkpoint, *, strict: bool) -> dict[int
         warnings.warn(message, stacklevel=3)
     if empty := [repr(name) for name in missing if expected[name].is_meta]:
         warnings.warn(f"Not in the checkpoint, and still empty: {_some(empty)}.", stacklevel=3)
-    for name, module in stateful.items():
-        if name in checkpoint:
-            module.set_extra_state(checkpoint[name].read())
-    return found
+    return found | {id(module): checkpoint[name] for name, module in stateful.items() if name in checkpoint}
+
+
+def set_extra_states(model: nn.Module, stored: Mapping[int, View]) -> dict[int, View] | None:
+    """Returns the rest of what `match` found, or None if no module has extra state in it."""
+    rest = dict(stored)
+    states = [(module, rest.pop(id(module)).read()) for module in model.modules() if id(module) in rest]
+    for module, state in states:
+        module.set_extra_state(state)
+    return rest if states else None
 
 
 def with_nearest(name: str, candidates: Collection[str]) -> str:

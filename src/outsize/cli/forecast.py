@@ -14,7 +14,7 @@ from outsize.planning.options import Placement
 from outsize.planning.plan import Plan
 from outsize.planning.prediction import Prediction, Speeds, Step, predict
 from outsize.progress import waiting
-from outsize.transfer.cache_filler import _SHARE_OF_FREE_RAM as SHARE_OF_FREE_RAM
+from outsize.transfer.cache_filler import SHARE_OF_FREE_RAM
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ from outsize.planning.staging import Staging
 from outsize.runtime.banks import Banks, StreamedBank
 from outsize.runtime.expert_cache import ExpertCache
 from outsize.runtime.prefetch import Offloaded, Order, Prefetcher, Span
+from outsize.tracing import traced
 from outsize.transfer.cache_filler import fill_in_background
 from outsize.transfer.transfer import Traffic, Transfer
 
@@ -129,6 +130,7 @@ class Streamer:
     def cuts(self, weight: Offloaded, layout: Layout, dtype: torch.dtype) -> Iterator[tuple[int, int]]:
         return layout.cuts(self.transfer.tile_bytes(weight.device) // dtype.itemsize)
 
+    @traced("compute", name="route.span.weight.name")
     def lend(self, route: Route, use: Callable[[torch.Tensor], T]) -> T:
         """Calls `use` with a real tensor, which must fit the ring. See Note [Borrowed memory]."""
         span, layout, dtype, _, is_small_slice = route

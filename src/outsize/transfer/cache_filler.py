@@ -20,7 +20,7 @@ _MADV_POPULATE_READ = 22
 _MADV_COLLAPSE = 25
 _STEP = 2 * HUGE_PAGE
 _LONGEST_STEP_SECONDS = 5
-_SHARE_OF_FREE_RAM = 0.8
+SHARE_OF_FREE_RAM = 0.8
 _logger = logging.getLogger(__name__)
 
 
@@ -40,7 +40,7 @@ def fill_in_background(ranges: Sequence[FileRange], *, for_mapping: bool) -> Cal
 
 def _fill(ranges: Sequence[FileRange], stop: threading.Event, for_mapping: bool) -> None:
     # With room for only a part, take an even spread, so that the disk keeps working while cached weights are used.
-    share = _SHARE_OF_FREE_RAM * available_host_memory() / max(sum(part.nbytes for part in ranges), 1)
+    share = SHARE_OF_FREE_RAM * available_host_memory() / max(sum(part.nbytes for part in ranges), 1)
     cache, credit = PageCache(), 0.0
     cached: list[FileRange] = []
     with suppress(CheckpointError):  # the next real read reports it, in the caller's thread

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from outsize import accelerator
+from outsize.tracing import traced
 
 
 class Link:
@@ -26,7 +27,7 @@ class Link:
         for event in after:
             self._stream.wait_event(event)
         with self._backend.stream(self._stream):
-            out.copy_(host, non_blocking=True)
+            _copy(out, host)
         return self._stream.record_event()
 
     def mark_compute(self) -> Any:
@@ -39,3 +40,8 @@ class Link:
     def drain(self) -> None:
         """The one call that waits: after it, memory that copies used can be freed."""
         self._backend.synchronize(self.device)
+
+
+@traced("copy", device="out.device", bytes="out.nbytes")
+def _copy(out: torch.Tensor, host: torch.Tensor) -> None:
+    out.copy_(host, non_blocking=True)

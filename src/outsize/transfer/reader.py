@@ -18,6 +18,7 @@ import torch
 from outsize.checkpoint.file import WeightFile
 from outsize.checkpoint.source import FileRange, Scratch, Segment, Source
 from outsize.errors import CheckpointError
+from outsize.tracing import traced
 from outsize.transfer.memory import HostBuffer, view_bytes
 from outsize.transfer.page_cache import PageCache, forgo_readahead
 
@@ -121,6 +122,7 @@ class Read:
     def done(self) -> bool:
         return all(task.done for task in self._tasks)
 
+    @traced("wait")
     def wait(self) -> None:
         for task in self._tasks:
             task.wait()
@@ -179,6 +181,7 @@ class Reader:
     def _submit(self, tasks: Sequence[Callable[[], None]], destination: torch.Tensor, after: Sequence[Any]) -> Read:
         return Read([self._pool.submit(partial(_run, task, destination, after)) for task in tasks])
 
+    @traced("copy")
     def _fill(self, batch: list[tuple[int, Segment]], out: torch.Tensor) -> None:
         scratch = Scratch(self._read_to_scratch, self._scratch_bytes - 2 * BLOCK)
         for start, segment in batch:
@@ -242,6 +245,7 @@ def _batches(source: Source) -> Iterator[list[tuple[int, Segment]]]:
         yield batch
 
 
+@traced("read", file="file.path.name", offset="offset", bytes="nbytes", direct="direct")
 def _read(file: WeightFile, offset: int, address: int, nbytes: int, direct: bool) -> None:
     try:
         with file.opened() as stream:

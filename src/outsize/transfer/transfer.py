@@ -104,7 +104,7 @@ class Transfer:
             fetch.mapping, fetch.data = self._mapped[place]
         elif not self._rings["cpu"].has_room(source.nbytes + 2 * BLOCK):
             return None
-        elif place is not None and (device != "cpu" or _usable_in_place(place)):
+        elif place is not None and (device != "cpu" or usable_in_place(place)):
             cached = self.reader.cache.holds(place.file, place.offset, place.nbytes)
             if not (cached and self._map(fetch, place)):
                 self._read_in_place(fetch, place, cached)
@@ -209,7 +209,7 @@ class Transfer:
             self.traffic.stall_seconds += time.perf_counter() - started
 
 
-def _usable_in_place(place: FileRange) -> bool:
+def usable_in_place(place: FileRange) -> bool:
     itemsize = place.dtypes[0].itemsize
     sensitive = itemsize >= 4 and place.offset % 16
     return place.offset % itemsize == 0 and place.nbytes >= (_SMALLEST_MISALIGNED if sensitive else _SMALLEST_IN_PLACE)
