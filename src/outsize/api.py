@@ -10,6 +10,7 @@ from torch import nn
 from outsize.checkpoint.folder import open_checkpoint
 from outsize.checkpoint.matching import match
 from outsize.errors import CheckpointError, OutsizeError
+from outsize.integrations import saving
 from outsize.placement import make_plan, place, runtimes_in
 from outsize.planning.inventory import take_inventory
 from outsize.planning.options import Options, Placement
@@ -82,6 +83,11 @@ def plan(
         options, dtypes = _take_options(kwargs), {}
         model = build(model_or_name, kwargs.pop("model_class", None), parse_dtype(dtype), kwargs, download=False)
     return make_plan(model, take_inventory(model, options.keep_together, options.preload, dtypes), options, probe=probe)
+
+
+def save(model: nn.Module, folder: str | os.PathLike[str], *, max_shard_size: int | str = "5GB") -> None:
+    """Writes standard safetensors, and the config if the model has one. The folder's checkpoint changes in one step."""
+    saving.save(model, folder, max_shard_size)
 
 
 def stats(model: nn.Module) -> Stats:
