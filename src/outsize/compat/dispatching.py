@@ -13,8 +13,7 @@ from outsize.accelerator import Device, torch_device
 from outsize.api import Model, cast_floats, empty_in, parse_dtype
 from outsize.checkpoint.folder import open_checkpoint
 from outsize.checkpoint.matching import match
-from outsize.checkpoint.source import Source, View
-from outsize.checkpoint.storageless import flatten
+from outsize.checkpoint.source import View
 from outsize.compat.arguments import DeviceLike, DeviceMap, DType, Limits, Location, Names, as_list
 from outsize.compat.maps import get_max_memory
 from outsize.compat.offload_folder import open_offloaded
@@ -23,6 +22,7 @@ from outsize.placement import options_of, place, runtimes_in
 from outsize.planning.budget import UNLIMITED
 from outsize.planning.options import ClassSet, Options, parse_tier
 from outsize.runtime.boundaries import Crossing
+from outsize.runtime.recipes import view_of
 from outsize.runtime.residency import recipe_of
 from outsize.uncollected import uncollected
 
@@ -220,10 +220,5 @@ def _supplied(
     views = {name: view for name, view in open_offloaded(folder, index).items() if name in empty} if empty else {}
     for name, value in (state_dict or {}).items():
         if isinstance(value, torch.Tensor) and not value.is_meta:
-            views[name] = recipe_of(value) or _in_memory(value)
+            views[name] = view_of(value)
     return match(model, views, strict=False) if views else {}
-
-
-def _in_memory(value: torch.Tensor) -> View:
-    elements, layout = flatten(value.cpu())
-    return View(Source.in_memory(elements), layout)

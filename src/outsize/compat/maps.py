@@ -95,7 +95,8 @@ def infer_auto_device_map(
     fallback_allocation: bool = False,
 ) -> dict[str, Tier]:
     """Fills the GPUs, the host and the disk in turn with the model's layers, in their order."""
-    limits = get_max_memory(max_memory) | {"disk": UNLIMITED}
+    limits = get_max_memory(max_memory)
+    limits["disk"] = UNLIMITED
     waiting = _layers(model, no_split_module_classes, dtype, special_dtypes)
     first = next(iter(limits))
     # An offloaded layer passes through the host and the first device, which keep room for it.
