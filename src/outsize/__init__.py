@@ -2,7 +2,7 @@
 
 from outsize.api import dispatch, from_pretrained, load, plan, save, stats
 from outsize.empty import init_empty_weights
-from outsize.errors import BudgetError, CheckpointError, OutsizeError, PlanError
+from outsize.errors import BudgetError, CheckpointError, OutsizeError, PlanError, RankError
 from outsize.planning.plan import Plan
 from outsize.runtime.runtime import Stats
 
@@ -12,6 +12,7 @@ __all__ = [
     "OutsizeError",
     "Plan",
     "PlanError",
+    "RankError",
     "Stats",
     "dispatch",
     "from_pretrained",

@@ -9,6 +9,7 @@ from torch import nn
 
 from outsize.checkpoint.folder import open_checkpoint
 from outsize.checkpoint.matching import match
+from outsize.distributed.stages import loading_together
 from outsize.errors import CheckpointError, OutsizeError
 from outsize.integrations import saving
 from outsize.placement import make_plan, place, runtimes_in
@@ -23,17 +24,24 @@ DType = torch.dtype | str | None
 
 
 def from_pretrained(
-    name_or_dir: str | os.PathLike[str], *, model_class: type | None = None, dtype: DType = None, **kwargs: Any
+    name_or_dir: str | os.PathLike[str],
+    *,
+    model_class: type | None = None,
+    dtype: DType = None,
+    group: "torch.distributed.ProcessGroup | None" = None,
+    **kwargs: Any,
 ) -> Any:
     """Builds and loads a transformers model, in eval mode.
 
     The placement arguments (`max_memory`, `device_map`, ...) are Outsize's. All others go to transformers.
     """
-    from outsize.integrations.transformers import build
+    with loading_together(group) as split_into_stages:
+        from outsize.integrations.transformers import build
 
-    options = _take_options(kwargs)
-    model = build(name_or_dir, model_class, parse_dtype(dtype), kwargs, download=True)
-    place(model, options, {}, {})
+        options = _take_options(kwargs)
+        model = build(name_or_dir, model_class, parse_dtype(dtype), kwargs, download=True)
+        split_into_stages(model, options)
+        place(model, options, {}, {})
     return model
 
 
@@ -68,7 +76,12 @@ def dispatch(model: Model, **placement: Unpack[Placement]) -> Model:
 
 @uncollected()
 def plan(
-    model_or_name: nn.Module | str | os.PathLike[str], *, dtype: DType = None, probe: bool = True, **kwargs: Any
+    model_or_name: nn.Module | str | os.PathLike[str],
+    *,
+    dtype: DType = None,
+    probe: bool = True,
+    ranks: int | None = None,
+    **kwargs: Any,
 ) -> Plan:
     """Says where the weights would go, without reading or downloading any.
 
@@ -82,7 +95,8 @@ def plan(
 
         options, dtypes = _take_options(kwargs), {}
         model = build(model_or_name, kwargs.pop("model_class", None), parse_dtype(dtype), kwargs, download=False)
-    return make_plan(model, take_inventory(model, options.keep_together, options.preload, dtypes), options, probe=probe)
+    inventory = take_inventory(model, options.keep_together, options.preload, dtypes)
+    return make_plan(model, inventory, options, probe=probe, ranks=ranks)
 
 
 def save(model: nn.Module, folder: str | os.PathLike[str], *, max_shard_size: int | str = "5GB") -> None:

@@ -4,7 +4,7 @@ import dataclasses
 import logging
 import weakref
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,10 +16,12 @@ from outsize.checkpoint.source import View
 from outsize.checkpoint.spill import Spill
 from outsize.checkpoint.storageless import Storageless
 from outsize.checkpoint.stored import StoredTensor
+from outsize.distributed.machine import Request, negotiate, preview
+from outsize.distributed.stages import stage_of
 from outsize.errors import PlanError
 from outsize.integrations.marks import entry_points, mark, unmark
 from outsize.planning.activations import Activations
-from outsize.planning.budget import UNLIMITED, resolve_budget
+from outsize.planning.budget import UNLIMITED, Budget
 from outsize.planning.devices import follow_map
 from outsize.planning.inventory import Weight, owner_of, take_inventory
 from outsize.planning.options import Options
@@ -52,29 +54,35 @@ def options_of(model: nn.Module) -> Options | None:
     return conversion._options if isinstance(conversion, _Conversion) else None
 
 
-def make_plan(model: nn.Module, inventory: Inventory, options: Options, *, probe: bool = True) -> Plan:
+def make_plan(
+    model: nn.Module, inventory: Inventory, options: Options, *, probe: bool = True, ranks: int | None = None
+) -> Plan:
+    return preview(_request(model, inventory, options), probe=probe, ranks=ranks)
+
+
+def _request(model: nn.Module, inventory: Inventory, options: Options) -> Request:
     options.preload.require_in(model, "preload")
     if options.keep_together:
         options.keep_together.require_in(model, "keep_together")
-    weights = [weight for weight, _ in inventory]
-    held = _held_by(model, inventory)
-    budget = resolve_budget(options, probe=probe, held=held)
-    weight_limits = budget.limits if options.weights_only else {}
-    if options.weights_only and isinstance(options.max_memory, dict):
-        unlimited = {device: UNLIMITED for device, size in options.max_memory.items() if size or device == "cpu"}
-        budget = resolve_budget(dataclasses.replace(options, max_memory=unlimited), probe=probe, held=held)
-    planner = Planner(budget, Activations.of(model, weights), options.reserve, weight_limits)
-    if isinstance(options.device_map, str):
-        return planner.automatic(weights, options.device_map)
-    names = {name for name, _ in model.named_modules(remove_duplicate=False)}
-    return planner.explicit(weights, follow_map(weights, options.device_map, names))
+    activations = Activations.of(model, [weight for weight, _ in inventory])
+
+    def plan_within(weights: Sequence[Weight], budget: Budget) -> Plan:
+        planner = Planner(budget, activations, options.reserve)
+        if isinstance(options.device_map, str):
+            return planner.automatic(weights, options.device_map)
+        names = {name for name, _ in model.named_modules(remove_duplicate=False)}
+        return planner.explicit(weights, follow_map(weights, options.device_map, names))
+
+    return Request([weight for weight, _ in inventory], options, _held_by(model, inventory), plan_within)
 
 
 def place(model: nn.Module, options: Options, stored: Mapping[int, View], dtypes: dict[int, torch.dtype]) -> None:
     """`stored` has new values and `dtypes` new types, by each tensor's `id`. Nothing changes until the plan stands."""
     inventory = take_inventory(model, options.keep_together, options.preload, dtypes)
     inventory = [(weight, tensor) for weight, tensor in inventory if not tensor.is_meta or id(tensor) in stored]
-    plan = make_plan(model, inventory, options)
+    request, stage = _request(model, inventory, options), stage_of(model)
+    unread = (_unread(tensor, stored, dtypes) for _, tensor in inventory)
+    plan, seats = (stage.plan(request), {}) if stage else negotiate(request, unread)
     boundaries = find_boundaries(model, plan)
     _logger.info("Placing a %s:\n%s", type(model).__name__, plan)
     if (rest := set_extra_states(model, stored)) is not None:  # they may replace buffers, so the plan is made again
@@ -89,6 +97,8 @@ def place(model: nn.Module, options: Options, stored: Mapping[int, View], dtypes
             id(tensor)
         )
         tenants.append(Tenant(weight, device, tier, weakref.ref(modules[owner_of(weight.names[0])]), origin))
+    for index, seat in seats.items():
+        tenants[index].seat = seat
     runtime = _runtimes[model] = Runtime(plan, tenants, Spill(options.offload_dir))
     try:
         runtime.settle([tensor for _, tensor in inventory])
@@ -113,6 +123,14 @@ def place(model: nn.Module, options: Options, stored: Mapping[int, View], dtypes
     if plan.streamed_bytes or boundaries:
         mark(model, plan)
         vars(model)["_apply"] = _Conversion(model, options)
+
+
+def _unread(
+    tensor: torch.Tensor, stored: Mapping[int, View], dtypes: dict[int, torch.dtype]
+) -> tuple[View | None, torch.dtype]:
+    """The recipe of a tensor that is about to come from a checkpoint, and the type that it will have."""
+    recipe = stored.get(id(tensor)) or (tensor.recipe if isinstance(tensor, StoredTensor) else None)
+    return recipe, dtypes.get(id(tensor), tensor.dtype)
 
 
 def _held_by(model: nn.Module, inventory: Inventory) -> Counter[Device]:

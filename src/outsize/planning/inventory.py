@@ -23,6 +23,7 @@ class Role(Enum):
     TABLE = auto()  # an embedding: a call reads only some rows
     MATRIX = auto()  # can be multiplied in tiles
     OTHER = auto()  # needed whole
+    REMOTE = auto()  # another rank's stage computes with it, so it is read only if this rank touches it
 
 
 @dataclass(frozen=True, slots=True)

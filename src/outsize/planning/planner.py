@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from outsize.accelerator import Device
 from outsize.planning.activations import Activations
@@ -32,11 +32,10 @@ class Planner:
     budget: Budget
     activations: Activations
     asked_reserve: int | None = None
-    weight_limits: Mapping[Device, int] = field(default_factory=dict)  # where an automatic plan may keep less than fits
     caches_experts: bool = True  # or else keeps a fixed set of them, which a device map can name
 
     def automatic(self, weights: Sequence[Weight], strategy: str) -> Plan:
-        rooms = {device: max(min(self._room(device), self._for_weights(device)), 0) for device in self.budget.computing}
+        rooms = {device: max(min(self.room(device), self._for_weights(device)), 0) for device in self.budget.computing}
         devices = split_blocks(weights, rooms, strategy)
         tiers: list[Tier] = list(devices)
         reserve = {device: self._reserve(self.budget.limits[device]) for device in self.budget.computing}
@@ -51,7 +50,7 @@ class Planner:
             staging["cpu"], reserve["cpu"] = self._divide_host(list(offloaded.values()), 0, staging)
             if self.budget.host_holds_weights:
                 room = self.budget.limits["cpu"] - staging["cpu"].total - reserve["cpu"]
-                for index in _choose(offloaded, min(room, self._for_weights("cpu")), "cpu", None):
+                for index in choose(offloaded, min(room, self._for_weights("cpu")), "cpu", None):
                     tiers[index] = "cpu"
         return Plan(tuple(map(Assignment, weights, devices, tiers)), self.budget, staging, reserve, self.activations)
 
@@ -69,7 +68,7 @@ class Planner:
             stream = Stream.of(streamed, skip_outliers=False)
             least = stream.smallest(reads=device == "cpu", computes=True).total if streamed else 0
             self._require(device, resident, least)
-            room = self._room(device) - resident
+            room = self.room(device) - resident
             staging[device] = self._staging(stream, device, room, 1 / 2) if streamed else Staging()
             if self.budget.asked.get(device, UNLIMITED) < UNLIMITED and any(weight.expert for weight in streamed):
                 left = room - footprint(staging[device].ring, device) + staging[device].ring - staging[device].total
@@ -83,7 +82,7 @@ class Planner:
 
     def _divide(self, device: Device, weights: Mapping[int, Weight]) -> tuple[set[int], Staging]:
         """The weights that one device streams, and its staging for them."""
-        room = self._room(device)
+        room = self.room(device)
         total = _footprint(weights.values(), device)
         movable = {index: weight for index, weight in weights.items() if weight.role is not Role.FIXED}
         fixed = total - _footprint(movable.values(), device)
@@ -98,16 +97,16 @@ class Planner:
         experts = [weight for weight in movable.values() if _rank(weight, None) == _EXPERT]
         dense = {index: weight for index, weight in movable.items() if _rank(weight, None) < _EXPERT}
         if not (experts and self.caches_experts) or _footprint([*dense.values(), *experts], device) <= left:
-            return movable.keys() - _choose(movable, left, device, stream.slot), staging
+            return movable.keys() - choose(movable, left, device, stream.slot), staging
         if _footprint(dense.values(), device) <= left:
             slot = max(Stream.of(experts, skip_outliers=True).slot, stream.indivisible)
             staging, left = self._stage(replace(stream, slot=slot), device, fixed)
-        kept = _choose(dense, left, device, stream.slot)
+        kept = choose(dense, left, device, stream.slot)
         return movable.keys() - kept, replace(staging, cache=left - _footprint(map(dense.__getitem__, kept), device))
 
     def _stage(self, stream: Stream, device: Device, fixed: int) -> tuple[Staging, int]:
         """The staging for a stream, and the room that it leaves for weights."""
-        room = self._room(device) - fixed
+        room = self.room(device) - fixed
         staging = self._staging(stream, device, room, _DEPTH_SHARE)
         room -= footprint(staging.ring, device) - staging.ring + staging.total
         return staging, min(room, max(self._for_weights(device, staging.total) - fixed, 0))
@@ -146,13 +145,13 @@ class Planner:
             return self.asked_reserve
         return min(self.activations.for_prompt(_USUAL_TOKENS), limit // 4)
 
-    def _room(self, device: Device) -> int:
+    def room(self, device: Device) -> int:
         limit = self.budget.limits[device]
         return limit - self._reserve(limit) - overhead(device)
 
     def _for_weights(self, device: Device, staging: int = 0) -> int:
         """Weights on their way count too, as far as that leaves most of the limit to those that stay."""
-        limit = self.weight_limits.get(device, UNLIMITED)
+        limit = self.budget.weight_limits.get(device, UNLIMITED)
         return limit - min(staging, int(limit * _DEPTH_SHARE))
 
     def _require(self, device: Device, resident: int, staging: int) -> None:
@@ -182,7 +181,7 @@ def _smallest(fits: Callable[[int], bool]) -> int:
     return low
 
 
-def _choose(weights: Mapping[int, Weight], room: int, device: Device, slot: int | None) -> set[int]:
+def choose(weights: Mapping[int, Weight], room: int, device: Device, slot: int | None) -> set[int]:
     """The weights to keep in `room` bytes: a fixed set, spread evenly so that reading overlaps compute throughout.
 
     It takes the same weight from every block before another, so blocks differ little and can share compiled code.

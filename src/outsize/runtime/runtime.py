@@ -149,7 +149,7 @@ class Runtime:
         owners: dict[str, list[LazyWeight]] = {}
         experts = {}
         for tenant in self.tenants:
-            if tenant.weight.role is not Role.TABLE and isinstance(tensor := tenant.tensor, LazyWeight):
+            if tenant.weight.role not in (Role.TABLE, Role.REMOTE) and isinstance(tensor := tenant.tensor, LazyWeight):
                 experts[id(tensor)] = tenant.weight.expert
                 owners.setdefault(owner_of(tenant.weight.names[-1]), []).append(tensor)
         # An output head is defined first, under the name of the embedding that it is tied to, but is used last.
