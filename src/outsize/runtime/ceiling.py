@@ -35,6 +35,7 @@ class Ceiling:
         self._device = device
         self._residents = residents
         self._streamer = streamer
+        self._cache = streamer.caches[device]
         self._noise = _NOISE["cpu" if device == "cpu" else "gpu"]
         self._reserve = plan.budget.limits[device] - plan.committed(device)
         release_cached(device)
@@ -55,11 +56,15 @@ class Ceiling:
         gain = self._measure() - carried
         if gain < 0 and self._programs is not None:
             self._programs += gain
-        has_room = self._residents.that_fit(self._allowed - needed - margin)
+        lent = self._cache.planned - self._cache.capacity
+        has_room = self._residents.that_fit(self._allowed - needed - margin) or (
+            lent and self._allowed > needed + 2 * margin
+        )
         if self._programs is None or has_room or gain + needed > self._threshold:
             self._attribute_to_program()
             if has_room:
                 self._residents.come_back(self._residents.that_fit(self._allowed - needed - margin))
+                self._cache.resize(self._cache.capacity + max(self._allowed - needed - margin, 0))
         self._inherited = max(self._measure() - carried, 0)
         self._make_way(self._charged, estimate)
         if certain and carried + certain > self._threshold:
@@ -90,7 +95,8 @@ class Ceiling:
 
     @property
     def _allowed(self) -> int:
-        return self._reserve + self._residents.planned_bytes - self._residents.nbytes
+        cache, residents = self._cache, self._residents
+        return self._reserve + cache.planned - cache.capacity + residents.planned_bytes - residents.nbytes
 
     @property
     def _threshold(self) -> int:
@@ -107,7 +113,9 @@ class Ceiling:
     def _make_way(self, charged: int, more: int) -> None:
         # The allocator's leftovers count at first. Were they only released, they would be back by the next operator.
         while charged + more > self._threshold and not is_inside_graph():
-            if not self._residents.give_way(charged + more - self._allowed):
+            if self._cache.capacity:
+                self._cache.resize(self._cache.capacity - (charged + more - self._allowed))
+            elif not self._residents.give_way(charged + more - self._allowed):
                 return
             release_cached(self._device)
             charged = self._measure()  # a GPU may have freed less than the weights' size
