@@ -38,6 +38,7 @@ class Residents:
         self._relocate = relocate
         self._planned = {tenant for tenant in tenants if tenant.tier == device}
         self._away: list[Tenant] = []
+        self._idle: set[Tenant] = set()
         self.planned_bytes = self.nbytes = sum(footprint(tenant.weight.nbytes, device) for tenant in self._planned)
         self.exact_bytes = sum(tenant.weight.nbytes for tenant in self._planned)  # without the allocator's rounding
 
@@ -45,6 +46,16 @@ class Residents:
         sizes = [tensor.numel() * tensor.element_size() for _, tensor in self._present()]
         self.nbytes, self.exact_bytes = sum(footprint(size, self._device) for size in sizes), sum(sizes)
         self._away = [tenant for tenant in self._away if isinstance(tenant.tensor, LazyWeight)]
+
+    def keep(self, kept: set[Tenant], idle: set[Tenant]) -> None:
+        """Replaces the planned set. The `idle` weights give way first, and come back last."""
+        self._planned, self._idle = kept & self._positions.keys(), idle
+        away = (tenant for tenant in self._positions if tenant in kept and isinstance(tenant.tensor, LazyWeight))
+        self._away = sorted(away, key=lambda tenant: tenant not in idle)
+        if leaving := [
+            tenant for tenant, tensor in self._present() if tenant not in kept and _may_leave(tenant, tensor)
+        ]:
+            self._move(leaving, False)
 
     def give_way(self, nbytes: int) -> bool:
         """Returns whether any weight could."""
@@ -102,6 +113,7 @@ class Residents:
         spread = self._positions[tenant] if shares else self._positions[tenant] * _GOLDEN_RATIO % 1
         return (
             tenant in self._planned,
+            tenant not in self._idle,
             tenant.weight.role is not Role.TABLE,
             2 * tensor.nbytes > self._ring,
             shares,
