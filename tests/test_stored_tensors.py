@@ -91,3 +91,13 @@ def test_a_write_shows_in_every_view_and_in_no_copy(pair):
     plain[:, 2].mul_(3), lazy[:, 2].mul_(3)
     assert_same((lazy, views[1], copies[1]), (plain, views[0], copies[0]))
     assert lazy.recipe is None
+
+
+def test_neighbours_in_a_file_are_joined_into_one_range(tmp_path):
+    tensors = {name: torch.randn(4, 8) for name in "abc"}
+    save_file(tensors, tmp_path / "model.safetensors")
+    stored = {name: StoredTensor.of(view) for name, view in open_checkpoint(tmp_path).items()}
+    for names, ranges in (("abc", 1), ("ac", 2), ("cab", 2)):
+        joined = torch.cat([stored[name] for name in names]).recipe
+        assert len(joined.source.segments) == ranges
+        assert torch.equal(joined.read(), torch.cat([tensors[name] for name in names]))

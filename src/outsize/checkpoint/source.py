@@ -48,6 +48,9 @@ class FileRange(NamedTuple):
     def nbytes(self) -> int:
         return self.numel * self.dtypes[0].itemsize
 
+    def follows(self, other: "FileRange") -> bool:
+        return self.file is other.file and self.dtypes == other.dtypes and self.offset == other.offset + other.nbytes
+
     def slice(self, start: int, stop: int) -> "list[Segment]":
         return [FileRange(self.file, self.offset + start * self.dtypes[0].itemsize, stop - start, self.dtypes)]
 
@@ -285,11 +288,23 @@ def join(parts: Sequence[View], dim: int) -> Source:
     dtype = parts[0].source.dtype
     parts = [part for part in parts if part.layout.numel]
     if dim == 0 or len(parts) <= 1:
-        return Source(dtype, (segment for part in parts for segment in _flatten(part)))
+        return Source(dtype, _merged(segment for part in parts for segment in _flatten(part)))
     if all(_has_long_runs(part, dim) for part in parts):
         rows = (_join_row(parts, dim, row) for row in range(parts[0].layout.shape[0]))
-        return Source(dtype, (segment for row in rows for segment in row.segments))
+        return Source(dtype, _merged(segment for row in rows for segment in row.segments))
     return Source(dtype, [Gathered(tuple(parts), dim)])
+
+
+def _merged(segments: Iterable[Segment]) -> list[Segment]:
+    """Ranges that follow one another in a file become one, which can be used where it lies."""
+    merged: list[Segment] = []
+    for segment in segments:
+        last = merged[-1] if merged else None
+        if isinstance(last, FileRange) and isinstance(segment, FileRange) and segment.follows(last):
+            merged[-1] = last._replace(numel=last.numel + segment.numel)
+        else:
+            merged.append(segment)
+    return merged
 
 
 def _slice_by_rows(whole: Gathered | Computed, start: int, stop: int) -> list[Segment]:
