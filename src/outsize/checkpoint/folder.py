@@ -6,6 +6,7 @@ from pathlib import Path, PurePosixPath
 from outsize.checkpoint.file import WeightFile
 from outsize.checkpoint.header import parse_object, read_header, require_few_enough
 from outsize.checkpoint.pickled import is_pickled, read_pickled
+from outsize.checkpoint.replacement import is_withdrawn
 from outsize.checkpoint.source import View
 from outsize.errors import CheckpointError
 
@@ -75,6 +76,7 @@ def _read_file(file: WeightFile) -> Checkpoint:
 def _entry_point(folder: Path) -> Path:
     for patterns in _ENTRY_POINTS:
         found = sorted(path for pattern in patterns for path in folder.glob(pattern) if not path.name.startswith("."))
+        found = [path for path in found if not is_withdrawn(path)]
         if len(found) == 1:
             return found[0]
         if found:

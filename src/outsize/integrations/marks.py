@@ -3,6 +3,7 @@
 from torch import nn
 
 from outsize.accelerator import torch_device
+from outsize.integrations.saving import take_over_save_pretrained
 from outsize.planning.plan import Plan
 
 
@@ -23,6 +24,7 @@ def mark(model: nn.Module, plan: Plan) -> None:
 
     Its values are only devices that compute: on "cpu" or "disk" as text, peft would offload the model once more.
     """
+    take_over_save_pretrained()
     if hasattr(model, "_no_split_modules"):
         devices = {assignment.device: assignment.weight.names[0] for assignment in reversed(plan.assignments)}
         home = plan.assignments[0].device

@@ -8,12 +8,15 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from outsize.checkpoint.file import WeightFile
 from outsize.checkpoint.folder import Checkpoint
-from outsize.checkpoint.source import View
+from outsize.checkpoint.source import FileRange, View
 from outsize.checkpoint.storageless import Call, Kind, aten, kind_of
 from outsize.checkpoint.stored import StoredTensor
 from outsize.errors import CheckpointError
-from outsize.planning.inventory import NEEDS_POINTERS
+from outsize.integrations.encoding import Encoding
+from outsize.integrations.saving import take_over_save_pretrained
+from outsize.planning.inventory import NEEDS_POINTERS, owner_of
 
 _PACKED = "pack-quantized"
 _COMPRESSED_FORMATS = ("float-quantized", "int-quantized", "naive-quantized", _PACKED)
@@ -69,6 +72,33 @@ def prepare(model: Any) -> None:
         is_fp8 = any(weight.is_floating_point() and weight.itemsize == 1 for weight in module.parameters(recurse=False))
         if is_fp8 and not isinstance(module, nn.Embedding) and not hasattr(module, "quantization_scheme"):
             setattr(module, NEEDS_POINTERS, True)
+
+
+def remember_encoding(model: Any, checkpoint: Checkpoint) -> None:
+    """Notes the entries that weights were decoded from, so that a save writes those again."""
+    quantizer = getattr(model, "hf_quantizer", None)
+    decoded = {
+        name: weight.recipe
+        for name, weight in model.named_parameters()
+        if weight.is_floating_point() and weight.itemsize > 1 and _is_encoded(weight)
+    }
+    if quantizer is None or not decoded:  # transformers has made a dense model of it, or decoded nothing
+        return
+    places = {place for view in decoded.values() for place in _places(view)}
+    layers = {owner_of(key) for key, view in checkpoint.items() if not places.isdisjoint(_places(view))}
+    stored = {
+        key: view
+        for key, view in checkpoint.items()
+        if owner_of(key) in layers and ".weight" in key[len(owner_of(key)) :]
+    }
+    Encoding(decoded, stored).attach(model)
+    take_over_save_pretrained()
+    if not getattr(quantizer, "use_fp8_kernel", False):
+        model._weight_conversions = None  # they decode too, which cannot be reversed; the architecture's own then apply
+
+
+def _places(view: View) -> list[tuple[WeightFile, int]]:
+    return [(leaf.file, leaf.offset) for leaf in view.source.leaves() if isinstance(leaf, FileRange)]
 
 
 def _decompress(model: Any) -> None:

@@ -43,9 +43,9 @@ _is_asked_for = ContextVar("is_asked_for", default=False)  # inside `save`, plai
 def save(model: nn.Module, folder: str | os.PathLike[str], max_shard_size: int | str) -> None:
     shard_bytes = parse_size(max_shard_size, "max_shard_size")
     model = _unwrapped(model)
-    if _is_a(model, "peft.peft_model", "PeftModel"):
+    if is_a(model, "peft.peft_model", "PeftModel"):
         _save_adapter(model, folder)
-    elif any(_is_a(model, *base) for base in _LIBRARIES):
+    elif any(is_a(model, *base) for base in _LIBRARIES):
         take_over_save_pretrained()
         token = _is_asked_for.set(True)
         try:  # a model may add to its library's method
@@ -136,13 +136,13 @@ def _require_space(path: Path, nbytes: int, folder: str | os.PathLike[str]) -> N
 
 
 def _unwrapped(model: nn.Module) -> nn.Module:
-    if _is_a(model, "torch._dynamo.eval_frame", "OptimizedModule"):
+    if is_a(model, "torch._dynamo.eval_frame", "OptimizedModule"):
         return _unwrapped(model.get_submodule("_orig_mod"))
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return _unwrapped(model.module)
     return model
 
 
-def _is_a(model: nn.Module, module: str, name: str) -> bool:
+def is_a(model: nn.Module, module: str, name: str) -> bool:
     """Imports nothing: a library that has not been imported has made no model."""
     return isinstance(model, getattr(sys.modules.get(module), name, ()))

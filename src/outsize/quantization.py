@@ -1,0 +1,163 @@
+"""Quantizes a model in place. It ends up as if it had been loaded from the quantized checkpoint."""
+
+import warnings
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from outsize.checkpoint.folder import Checkpoint
+from outsize.checkpoint.matching import with_nearest
+from outsize.checkpoint.source import BUFFERED, View
+from outsize.checkpoint.spill import Spill
+from outsize.checkpoint.storageless import Storageless
+from outsize.errors import OutsizeError
+from outsize.integrations.conventions import as_originally_stored
+from outsize.integrations.encoding import Encoding
+from outsize.integrations.fp8 import Scheme, forget_quantization, is_match
+from outsize.integrations.saving import is_a, take_over_save_pretrained
+from outsize.placement import make_plan, options_of, place, runtimes_in
+from outsize.planning.inventory import child_name, owner_of, take_inventory
+from outsize.planning.sizes import format_size
+from outsize.progress import byte_progress
+from outsize.runtime.contents import conveyor_for, view_of
+
+Weights = dict[str, nn.Parameter]
+USUAL_HEAD = "lm_head"
+
+
+def quantize(model: Any, scheme_name: str, ignore: str | Iterable[str]) -> None:
+    scheme, options = Scheme(scheme_name), options_of(model)
+    _require_quantizable(model, is_placed=options is not None)
+    with _undone_on_failure(model), torch.inference_mode(False):
+        forget_quantization(model)
+        weights, left_out = _choose(model, _ignored(model, [ignore] if isinstance(ignore, str) else ignore))
+        codes, scales = _encode(model, weights, scheme)
+        encoding = Encoding(
+            {name: scheme.decode(codes[name], scales[name]) for name in weights}, _as_stored(model, codes, scales)
+        )
+        for name in weights:
+            if isinstance(module := model.get_submodule(owner_of(name)), nn.Linear):
+                scheme.attach(module, scales[name])
+        config = scheme.config_for(model, left_out)
+        if options:
+            make_plan(model, take_inventory(model, options.keep_together, options.preload, {}), options)
+    # From here on, a failure leaves weights that differ from the encoding, which a save refuses.
+    take_over_save_pretrained()
+    encoding.attach(model)
+    model.config.quantization_config = config
+    for weight in weights.values():
+        weight.requires_grad_(False)
+    if options:
+        place(model, options, {id(weights[name]): view for name, view in encoding.decoded.items()}, {})
+    else:
+        for name, view in encoding.decoded.items():
+            view.copy_to(weights[name].detach(), BUFFERED)
+
+
+def _require_quantizable(model: Any, *, is_placed: bool) -> None:
+    if is_a(model, "peft.peft_model", "PeftModel") or getattr(model, "_hf_peft_config_loaded", False):
+        raise OutsizeError("This model has an adapter. Merge it first, with peft's merge_and_unload.")
+    if not is_a(model, "transformers.modeling_utils", "PreTrainedModel"):
+        raise OutsizeError(f"The compressed-tensors format is for transformers models, not a {type(model).__name__}.")
+    for name, weight in model.named_parameters():
+        if weight.is_meta:
+            raise OutsizeError(f"{name!r} has no value to quantize. Load the model with outsize.from_pretrained.")
+        if isinstance(weight, Storageless) and not is_placed:
+            raise OutsizeError(f"{name!r} was offloaded as part of another model. Quantize that model, with ignore.")
+        if (
+            weight.ndim > 1
+            and name.endswith(("weight", "weight_packed"))
+            and not (weight.is_floating_point() and weight.itemsize > 1)
+        ):
+            raise OutsizeError(f"{name!r} is already quantized. Load the model with dequantize=True in its config.")
+
+
+def _ignored(model: nn.Module, ignore: Iterable[str]) -> set[str]:
+    """The modules that are named, and all inside them."""
+    modules, ignored = dict(model.named_modules(remove_duplicate=False)), set()
+    for pattern in ignore:
+        matches = [name for name, module in modules.items() if is_match(name, module, pattern)]
+        if not matches and pattern != USUAL_HEAD:
+            raise OutsizeError(f"ignore names {with_nearest(pattern, modules)}, but the model has no such module.")
+        ignored.update(inner for name in matches for inner, _ in modules[name].named_modules(prefix=name))
+    return ignored
+
+
+def _choose(model: nn.Module, ignored: set[str]) -> tuple[Weights, list[str]]:
+    """The weights to quantize, and the layers that the config must name as left out. Tied weights are among those."""
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    uses = Counter(map(id, parameters.values()))
+    weights, left_out, unstorable = {}, [], 0
+    for name, weight in parameters.items():
+        owner = owner_of(name)
+        if isinstance(model.get_submodule(owner), nn.Linear) and name == child_name(owner, "weight"):
+            layers = [owner]
+        elif weight.ndim == 3 and owner.endswith("experts"):
+            layers = _expert_layers(model, name, weight)
+            unstorable += 0 if layers or owner in ignored else weight.nbytes
+        else:
+            continue
+        if layers and owner not in ignored and uses[id(weight)] == 1 and weight.numel():
+            weights[name] = weight
+        else:
+            left_out += layers
+    if not any(weight.ndim == 2 for weight in weights.values()):
+        raise OutsizeError(
+            f"This {type(model).__name__} has no nn.Linear to quantize that is neither ignored nor tied."
+        )
+    if unstorable:
+        message = f"{format_size(unstorable)} of experts stay unquantized: this model's checkpoints store them fused."
+        warnings.warn(message, stacklevel=4)
+    return weights, left_out
+
+
+def _expert_layers(model: nn.Module, name: str, weight: torch.Tensor) -> list[str]:
+    """The linear layers that a checkpoint stores in place of fused experts, if their rows are this weight's rows."""
+    stored = as_originally_stored(model, {name: view_of(weight)})
+    is_layer = (
+        key.endswith(".weight") and view.layout.shape[1:] == weight.shape[2:] and view.layout.is_contiguous
+        for key, view in stored.items()
+    )
+    return list(map(owner_of, stored)) if all(is_layer) else []
+
+
+def _encode(model: nn.Module, weights: Weights, scheme: Scheme) -> tuple[Checkpoint, Checkpoint]:
+    spill = next((runtime.spill for runtime in runtimes_in(model)), Spill(None))
+    codes, scales = {}, {}
+    total = sum(weight.nbytes for weight in weights.values())
+    with conveyor_for(model) as conveyor, byte_progress("Quantizing", total) as advance:
+        for name, weight in weights.items():
+            codes[name], scales[name] = scheme.encode(name, view_of(weight), conveyor, spill, advance)
+    return codes, scales
+
+
+def _as_stored(model: nn.Module, codes: Checkpoint, scales: Checkpoint) -> Checkpoint:
+    """Scales go through the same renaming and splitting as their weights."""
+    codes, scales = as_originally_stored(model, codes), as_originally_stored(model, scales)
+    stored: dict[str, View] = {}
+    for key, view in codes.items():
+        if key not in scales or scales[key].layout.shape != (view.layout.shape[0], 1):
+            raise OutsizeError(f"Checkpoints do not store {key!r} row by row. Name its module in ignore.")
+        stored |= {key: view, f"{key}_scale": scales[key]}
+    return stored
+
+
+@contextmanager
+def _undone_on_failure(model: Any) -> Iterator[None]:
+    """For changes to attributes and to which parameters there are, not to their values."""
+    tables = [
+        vars(model.config),
+        *(table for module in model.modules() for table in (vars(module), module._parameters)),
+    ]
+    before = [dict(table) for table in tables]
+    try:
+        yield
+    except BaseException:
+        for table, entries in zip(tables, before, strict=True):
+            table.clear()
+            table.update(entries)
+        raise
