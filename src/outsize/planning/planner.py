@@ -32,7 +32,6 @@ class Planner:
     budget: Budget
     activations: Activations
     asked_reserve: int | None = None
-    caches_experts: bool = True  # or else keeps a fixed set of them, which a device map can name
 
     def automatic(self, weights: Sequence[Weight], strategy: str) -> Plan:
         rooms = {device: max(min(self.room(device), self._for_weights(device)), 0) for device in self.budget.computing}
@@ -96,7 +95,7 @@ class Planner:
         staging, left = self._stage(stream, device, fixed)
         experts = [weight for weight in movable.values() if _rank(weight, None) == _EXPERT]
         dense = {index: weight for index, weight in movable.items() if _rank(weight, None) < _EXPERT}
-        if not (experts and self.caches_experts) or _footprint([*dense.values(), *experts], device) <= left:
+        if not experts or _footprint([*dense.values(), *experts], device) <= left:
             return movable.keys() - choose(movable, left, device, stream.slot), staging
         if _footprint(dense.values(), device) <= left:
             slot = max(Stream.of(experts, skip_outliers=True).slot, stream.indivisible)
