@@ -81,4 +81,5 @@ def favouring(plan: Plan, busy: Collection[str]) -> Plan:
 
 def _is_movable(assignment: Assignment) -> bool:
     weight = assignment.weight
-    return weight.role is not Role.FIXED and weight.preloaded_by is None and weight.nbytes > SMALL_WEIGHT
+    is_bound = weight.role is Role.FIXED or weight.preloaded_by is not None or weight.expert
+    return not is_bound and weight.nbytes > SMALL_WEIGHT

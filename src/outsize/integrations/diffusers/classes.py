@@ -3,7 +3,8 @@
 from typing import Any
 
 import diffusers
-from diffusers.pipelines import pipeline_loading_utils
+from diffusers.pipelines.pipeline_loading_utils import simple_get_class_obj
+from diffusers.utils.deprecation_utils import _maybe_remap_relocated_pipeline_class
 from diffusers.utils.dynamic_modules_utils import get_class_from_dynamic_module
 
 from outsize.errors import CheckpointError
@@ -21,7 +22,7 @@ def named_class(repository: Repository, reference: Any, bases: tuple[type, ...],
     module, name = reference
     if _is_library(module, name):
         try:
-            found = pipeline_loading_utils.simple_get_class_obj(module, name)
+            found = simple_get_class_obj(module, name)
         except (AttributeError, ValueError):
             raise CheckpointError(f"{repository} needs {name!r}, which the installed {module} lacks.") from None
     elif not repository.holds(f"{module}.py"):
@@ -40,5 +41,5 @@ def named_class(repository: Repository, reference: Any, bases: tuple[type, ...],
 
 def _is_library(module: str, name: str) -> bool:
     """A class that belongs to one of diffusers' pipelines goes under that pipeline's name."""
-    has_moved = pipeline_loading_utils._maybe_remap_relocated_pipeline_class(module, name) is not None  # type: ignore[attr-defined]
+    has_moved = _maybe_remap_relocated_pipeline_class(module, name) is not None
     return module in _LIBRARIES or has_moved or hasattr(diffusers.pipelines, module)
