@@ -1,14 +1,16 @@
 """What the runtime knows of a draft: memory that is built after the weights, and is the last to give way."""
 
+from collections import Counter
+from collections.abc import Mapping
+
 from outsize.accelerator import Device
-from outsize.planning.plan import Plan
 
 
 class Draft:
-    """By itself, it stands for the draft of a plan that has none. Nothing in a draft may refer to its model."""
+    """By itself, it stands for no draft. Nothing in a draft may keep its model alive."""
 
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
+    def __init__(self, planned_bytes: Mapping[Device, int] | None = None) -> None:
+        self.planned_bytes = Counter(planned_bytes)
         self.is_present = False
         self.tokens_drafted = self.tokens_accepted = 0
 
@@ -19,10 +21,10 @@ class Draft:
         self.is_present = False
 
     def held_bytes(self, device: Device) -> int:
-        return self.plan.draft_bytes[device] if self.is_present else 0
+        return self.planned_bytes[device] if self.is_present else 0
 
     def vacated_bytes(self, device: Device) -> int:
-        return self.plan.draft_bytes[device] - self.held_bytes(device)
+        return self.planned_bytes[device] - self.held_bytes(device)
 
     def give_way(self, device: Device) -> bool:
         """Returns whether that freed any memory on the device."""

@@ -28,7 +28,8 @@ class Drafter(Draft, ABC):
     """Its `build` does nothing to what is already up to date."""
 
     def __init__(self, plan: Plan, config: Any) -> None:
-        super().__init__(plan)
+        super().__init__(plan.draft_bytes)
+        self.plan = plan
         self.pace = Pace()
         # Past this, learned positions would fail.
         self.longest: float = getattr(config.get_text_config(), "max_position_embeddings", None) or float("inf")
