@@ -46,9 +46,9 @@ class Sharing:
 
     def _streaming(self) -> tuple[Plan, set[int]]:
         """Staging and the reserve are those of an even part. The room that all parts leave holds one set of weights."""
-        plan = self._within(self._total // self._ranks)
+        plan = _without_host_cache(self._within(self._total // self._ranks))
         if 0 < self._part < self._private(plan):
-            plan = self._within(self._part)
+            plan = _without_host_cache(self._within(self._part))
         if not plan.budget.host_holds_weights:
             return plan, set()
         if self.options.reserve is None and not plan.budget.gpus:
@@ -140,6 +140,11 @@ class Sharing:
 
     def _within(self, host: int) -> Plan:
         return self.plan_within(self.weights, self._budget(host))
+
+
+def _without_host_cache(plan: Plan) -> Plan:
+    """Each rank would fill a cache of its own. Shared, the same memory keeps several times as many experts."""
+    return replace(plan, staging={**plan.staging, "cpu": replace(plan.staging["cpu"], cache=0)})
 
 
 def _reads_disk(plan: Plan) -> bool:

@@ -55,12 +55,12 @@ class Stage:
         stream = Stream.of(movable, skip_outliers=True)
         # To the planner they are fixed weights of no size, but for one that stands for the least staging.
         sizes = dict.fromkeys(remote, 0) | {min(remote): stream.smallest(reads=True, computes=True).total}
-        own = [
-            replace(each, nbytes=sizes[i], role=Role.FIXED) if i in sizes else each for i, each in enumerate(weights)
-        ]
+        own = [_fixed(each, sizes[i]) if i in sizes else each for i, each in enumerate(weights)]
         plan = request.plan_within(own, budget)
         assignments = tuple(
-            each._replace(weight=replace(weights[index], role=Role.REMOTE), tier="disk") if index in remote else each
+            each._replace(weight=replace(weights[index], role=Role.REMOTE, expert=None), tier="disk")
+            if index in remote
+            else each
             for index, each in enumerate(plan.assignments)
         )
         staging = {device: _with_ring_for(stream, plan, device) for device in budget.limits}
@@ -143,6 +143,10 @@ def _enclosing(name: str, modules: frozenset[str]) -> str | None:
     while name and name not in modules:
         name = owner_of(name)
     return name or None
+
+
+def _fixed(weight: Weight, nbytes: int) -> Weight:
+    return replace(weight, nbytes=nbytes, role=Role.FIXED, expert=None)
 
 
 def _with_ring_for(stream: Stream, plan: Plan, device: Device) -> Staging:
