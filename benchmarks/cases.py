@@ -22,7 +22,7 @@ Cache = Literal["warm", "cold-start", "cold"]
 
 @dataclass(frozen=True)
 class Workload:
-    """Greedy `generate` calls on a random prompt. Each new token is one timed step."""
+    """Greedy `generate` calls on a random prompt, or on each of `prompts`. Each new token is one timed step."""
 
     name: str
     new_tokens: int
@@ -30,6 +30,7 @@ class Workload:
     length: int = 16
     calls: int = 1
     use_cache: bool = True
+    prompts: tuple[tuple[int, ...], ...] = ()
 
 
 @dataclass(frozen=True)

@@ -50,13 +50,16 @@ class Setup:
     dtype: str = "bfloat16"
     workload: Workload = DECODE
     ratios: tuple[Ratio, ...] = (*per_token(), disk_share())
+    slow_workload: Workload | None = None  # A beginning of the workload, for Accelerate.
 
     def case(self, name: str, folder: Path, fits_in_ram: bool = True) -> Case:
         ours = Job("outsize", folder, self.cache, (self.workload,), self.dtype, budget=(("cpu", self.budget),))
         loaded = replace(ours, contender="loaded", cache="warm" if self.cache == "warm" else "cold-start", budget=())
-        jobs = (*([loaded] if fits_in_ram else []), ours, replace(ours, contender="accelerate"))
-        shape = f"{self.workload.batch} x {self.workload.length} tokens"
-        title = f"{self.model} in {self.budget / MB:,.0f} MB, {self.cache}, prompt of {shape}"
+        accelerate = replace(ours, contender="accelerate", workloads=(self.slow_workload or self.workload,))
+        jobs = (*([loaded] if fits_in_ram else []), ours, accelerate)
+        shape = f"prompt of {self.workload.batch} x {self.workload.length} tokens"
+        prompts = f"{len(self.workload.prompts)} prompts" if self.workload.prompts else shape
+        title = f"{self.model} in {self.budget / MB:,.0f} MB, {self.cache}, {prompts}"
         return Case(name, title, jobs, (*self.ratios, host_peak(self.workload.name)), host_limit(self.budget))
 
 
@@ -115,33 +118,40 @@ def snapshot(model: str) -> Path:
 
 
 def run_large(runner: Runner, options: Options) -> tuple[Case, list[Result]]:
-    """Meant for a machine with less RAM than the model, so nothing is evicted between passes."""
     llama = Llama(options.layers)
     model = f"a generated {llama.nbytes / GB:.1f} GB Llama"
     setup = Setup(model, llama.scaled(16 * GB), "cold-start", ratios=LARGE_RATIOS)
+    return run_generated("large", llama, setup, runner, llamacpp_tokens=5)
+
+
+def run_generated(
+    name: str, llama: Llama, setup: Setup, runner: Runner, llamacpp_tokens: int
+) -> tuple[Case, list[Result]]:
+    """Meant for a machine with less RAM than the model, so nothing is evicted between passes."""
+    options = runner.options
     with tempfile.TemporaryDirectory(dir=options.scratch) as folder:
-        case = setup.case("large", Path(folder), fits_in_ram=False)
+        case = setup.case(name, Path(folder), fits_in_ram=False)
         if any(job.contender in options.contenders for job in case.jobs):
-            log(f"writing {model}")
+            log(f"writing {setup.model}")
             write_checkpoint(llama, Path(folder))
         rounds = runner.run(case)
     # Afterwards, not in alternation: the disk then needs room for only one copy.
     if "llamacpp" in options.contenders:
-        add_llamacpp(llama, rounds, options)
+        add_llamacpp(llama, llamacpp_tokens, rounds, options)
     return case, rounds
 
 
-def add_llamacpp(llama: Llama, rounds: list[Result], options: Options) -> None:
+def add_llamacpp(llama: Llama, tokens: int, rounds: list[Result], options: Options) -> None:
     llama_bench = shutil.which(options.llama_bench)
     if llama_bench is None:
         log(f"skipping llama.cpp: {options.llama_bench} was not found. Put it on PATH or give --llama-bench.")
         return
     with tempfile.TemporaryDirectory(dir=options.scratch) as folder:
-        log("writing the same Llama as GGUF")
+        log("writing the same model as GGUF")
         path = Path(folder) / "model.gguf"
         llamacpp.write_gguf(llama, path)
         for result in rounds:
-            result.update(collect(llamacpp.measure(llama_bench, path, options.timeout)))
+            result.update(collect(llamacpp.measure(llama_bench, path, tokens, options.timeout)))
 
 
 def main() -> int:

@@ -1,4 +1,4 @@
-"""A Llama of random bf16 weights: its shapes, its contents and its safetensors checkpoint."""
+"""A Llama or a mixture of experts, of random bf16 weights: its shapes, its contents and its safetensors checkpoint."""
 
 import functools
 import json
@@ -22,6 +22,7 @@ SHARD_BYTES = 5 * GB
 POOL_SIZE = 1 << 24
 PIECE_SIZE = 1 << 22
 BF16_ONE = 0x3F80
+EMBEDDING_DOUBLINGS = 7
 
 
 @dataclass(frozen=True)
@@ -37,14 +38,18 @@ class Llama:
     norm_epsilon: float = 1e-5
 
     @property
-    def shapes(self) -> Shapes:
-        block = {f"self_attn.{name}_proj": (self.hidden, self.hidden) for name in "qkvo"} | {
+    def block(self) -> Shapes:
+        return {f"self_attn.{name}_proj": (self.hidden, self.hidden) for name in "qkvo"} | {
             "mlp.gate_proj": (self.mlp, self.hidden),
             "mlp.up_proj": (self.mlp, self.hidden),
             "mlp.down_proj": (self.hidden, self.mlp),
             "input_layernorm": (self.hidden,),
             "post_attention_layernorm": (self.hidden,),
         }
+
+    @property
+    def shapes(self) -> Shapes:
+        block = self.block
         return {
             "model.embed_tokens.weight": (self.vocab, self.hidden),
             **{f"model.layers.{i}.{name}.weight": shape for i in range(self.layers) for name, shape in block.items()},
@@ -75,7 +80,51 @@ class Llama:
 
     def scaled(self, size: int) -> int:
         """A size meant for the full model, in proportion to this one."""
-        return size * self.nbytes // Llama().nbytes
+        return size * self.nbytes // type(self)().nbytes
+
+
+@dataclass(frozen=True)
+class Mixture(Llama):
+    """Half the layers of Qwen3-30B-A3B: 30 GB at the default sizes."""
+
+    layers: int = 24
+    hidden: int = 2048
+    mlp: int = 768
+    heads: int = 32
+    cached_heads: int = 4
+    head_size: int = 128
+    experts: int = 128
+    active: int = 8
+
+    @property
+    def block(self) -> Shapes:
+        queries, keys = self.heads * self.head_size, self.cached_heads * self.head_size
+        expert = {name.removeprefix("mlp."): shape for name, shape in super().block.items() if "mlp." in name}
+        return {
+            "self_attn.q_proj": (queries, self.hidden),
+            "self_attn.k_proj": (keys, self.hidden),
+            "self_attn.v_proj": (keys, self.hidden),
+            "self_attn.o_proj": (self.hidden, queries),
+            "self_attn.q_norm": (self.head_size,),
+            "self_attn.k_norm": (self.head_size,),
+            "input_layernorm": (self.hidden,),
+            "post_attention_layernorm": (self.hidden,),
+            "mlp.gate": (self.experts, self.hidden),
+            **{f"mlp.experts.{i}.{name}": shape for i in range(self.experts) for name, shape in expert.items()},
+        }
+
+    @property
+    def config(self) -> dict[str, object]:
+        return super().config | {
+            "architectures": ["Qwen3MoeForCausalLM"],
+            "model_type": "qwen3_moe",
+            "num_key_value_heads": self.cached_heads,
+            "head_dim": self.head_size,
+            "moe_intermediate_size": self.mlp,
+            "num_experts": self.experts,
+            "num_experts_per_tok": self.active,
+            "norm_topk_prob": True,
+        }
 
 
 def pieces(name: str, shape: tuple[int, ...]) -> Iterator[np.ndarray]:
@@ -87,7 +136,9 @@ def pieces(name: str, shape: tuple[int, ...]) -> Iterator[np.ndarray]:
     random = np.random.default_rng(zlib.crc32(name.encode()))
     for done in range(0, count, PIECE_SIZE):
         offset = random.integers(POOL_SIZE - PIECE_SIZE)
-        yield _pool()[offset : offset + min(PIECE_SIZE, count - done)]
+        piece = _pool()[offset : offset + min(PIECE_SIZE, count - done)]
+        # Or random attention would drown the token, and every token would go to the same experts.
+        yield piece + np.uint16(EMBEDDING_DOUBLINGS << 7) if "embed" in name else piece
 
 
 def write_checkpoint(llama: Llama, folder: Path) -> None:
@@ -95,7 +146,7 @@ def write_checkpoint(llama: Llama, folder: Path) -> None:
     config = folder / "config.json"
     folder.mkdir(parents=True, exist_ok=True)
     if any(folder.iterdir()) and not (config.exists() and json.loads(config.read_text()) == llama.config):
-        raise SystemExit(f"{folder} holds other files than this {llama.layers}-layer Llama. Choose an empty --folder.")
+        raise SystemExit(f"{folder} holds other files than this {llama.layers}-layer model. Choose an empty --folder.")
     if (folder / INDEX).exists():
         return
     if shutil.disk_usage(folder).free < llama.nbytes:
@@ -123,9 +174,11 @@ def _nbytes(shape: tuple[int, ...]) -> int:
 
 def _shards(shapes: Shapes) -> dict[str, Shapes]:
     shards: list[Shapes] = [{}]
+    size = 0
     for name, shape in shapes.items():
-        if sum(map(_nbytes, shards[-1].values())) + _nbytes(shape) > SHARD_BYTES:
+        if (size := size + _nbytes(shape)) > SHARD_BYTES:
             shards.append({})
+            size = _nbytes(shape)
         shards[-1][name] = shape
     return {f"model-{i:05}-of-{len(shards):05}.safetensors": shard for i, shard in enumerate(shards, 1)}
 

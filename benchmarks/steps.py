@@ -25,8 +25,8 @@ class StepTimer(BaseStreamer):
     def run(self, model: PreTrainedModel, workload: Workload, device: Device) -> None:
         random = torch.Generator().manual_seed(0)
         prompt = torch.randint(100, model.config.vocab_size, (workload.batch, workload.length), generator=random)
-        prompt = prompt.to(device)
-        for _ in range(workload.calls):
+        prompts = [torch.tensor([tokens]) for tokens in workload.prompts] or [prompt] * workload.calls
+        for prompt in (prompt.to(device) for prompt in prompts):
             self._awaiting_prompt = True
             self._start_step(self.counters())
             model.generate(
@@ -57,8 +57,14 @@ class StepTimer(BaseStreamer):
     def end(self) -> None:
         pass
 
-    def steady_step(self) -> Figures:
-        """The median step, without the first few: they take the prompt, and warm up kernels and prefetchers."""
+    def steady_step(self, workload: Workload) -> Figures:
+        """The median step, without the first few: they take the prompt, and warm up kernels and prefetchers.
+
+        On real prompts steps differ for good reason, so there it is the mean of all but those that take a prompt.
+        """
+        if workload.prompts:
+            later = [step for index, step in enumerate(self.steps) if index % workload.new_tokens]
+            return {name: statistics.mean(step[name] for step in later) for name in later[0]}
         steady = self.steps[min(3, len(self.steps) // 3) :]
         return {name: statistics.median(step[name] for step in steady) for name in steady[0]}
 

@@ -37,8 +37,9 @@ def run(job: Job, offload_folder: Path) -> Iterator[Result]:
     for workload in job.workloads:
         timer = StepTimer(cold_files, functools.partial(contender.counters, model))
         timer.run(model, workload, job.device)
+        measured = timer.steady_step(workload) | _peaks(job, baseline)
         name = f"{job.contender}.{workload.name}"
-        figures = {f"{name}_{what}": value for what, value in (timer.steady_step() | _peaks(job, baseline)).items()}
+        figures = {f"{name}_{what}": value for what, value in measured.items()}
         if workload is job.workloads[0]:
             figures[f"{job.contender}.first_token_seconds"] = load_seconds + timer.steps[0]["seconds"]
         if isinstance(contender, Compiling):  # The prompt is not compiled; the step after it is.
@@ -56,13 +57,13 @@ def _start_cuda(device: Device) -> None:
 
 def _peaks(job: Job, baseline: int) -> Figures:
     """Since the process started, so loading counts."""
-    peaks: Figures = {"host_bytes": _peak_rss() - baseline}
+    peaks: Figures = {"host_bytes": peak_rss() - baseline}
     if job.device != "cpu":
         peaks["gpu_bytes"] = torch.cuda.max_memory_reserved(job.device)
     return peaks
 
 
-def _peak_rss() -> int:
+def peak_rss() -> int:
     for line in Path("/proc/self/status").read_text().splitlines():
         if line.startswith("VmHWM:"):
             return int(line.split()[1]) * 1024
