@@ -118,7 +118,6 @@ def llama_folder(tmp_path_factory):
 def _quick_measurements(monkeypatch):
     monkeypatch.setattr("outsize.speed._SAMPLE_SECONDS", 0)
     monkeypatch.setattr("outsize.speed._SAMPLE_BYTES", 2**20)
-    monkeypatch.setattr("outsize.speed._WIDTH", 64)
 
 
 @pytest.mark.parametrize("placement", [ON_CPU, ON_DISK], ids=["resident", "streamed"])

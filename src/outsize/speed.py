@@ -25,23 +25,25 @@ from outsize.transfer.transfer import usable_in_place
 
 _SAMPLE_BYTES = 256 * MiB  # more than a processor's caches hold
 _SAMPLE_SECONDS = 0.3
-_WIDTH, _HEADS, _TOKENS = 1024, 16, 512
+_WIDEST, _HEAD_SIZE, _TOKENS = 2048, 64, 256
 
 
 def measure_memory(device: Device, dtype: torch.dtype) -> float:
     """Bytes of weights per second, multiplied by one vector."""
-    weights = torch.ones(
-        _SAMPLE_BYTES // dtype.itemsize // _WIDTH // 4, 4 * _WIDTH, dtype=dtype, device=torch_device(device)
+    weights = torch.ones(_SAMPLE_BYTES // dtype.itemsize, dtype=dtype, device=torch_device(device)).view(
+        -1, 2 * _WIDEST
     )
     vector = weights[:1].clone()
     return weights.nbytes / _seconds(lambda: nn.functional.linear(vector, weights), device)
 
 
-def measure_flops(device: Device, dtype: torch.dtype) -> float:
+def measure_flops(device: Device, dtype: torch.dtype, width: int) -> float:
     """The products' operations per second in a whole block, whose norms and attention take their time too."""
     where: dict[str, Any] = {"device": torch_device(device), "dtype": dtype}
-    block = nn.TransformerEncoderLayer(_WIDTH, _HEADS, 4 * _WIDTH, activation="gelu", **where).eval()
-    prompt = torch.randn(_TOKENS, 1, _WIDTH, **where)
+    heads = -(-min(width, _WIDEST) // _HEAD_SIZE)
+    width = heads * _HEAD_SIZE
+    block = nn.TransformerEncoderLayer(width, heads, 4 * width, activation="gelu", **where).eval()
+    prompt = torch.randn(_TOKENS, 1, width, **where)
     return 2 * _TOKENS * sum(weight.numel() for weight in block.parameters()) / _seconds(lambda: block(prompt), device)
 
 

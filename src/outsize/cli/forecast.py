@@ -99,7 +99,7 @@ def _probes(model: Any, plan: Plan, given: Mapping[str, float]) -> dict[str, Cal
     if device != "cpu" and plan.streamed_bytes:
         probes["link"] = partial(speed.measure_link, device) if is_here else None
     if is_here and "memory" not in given:  # with other memory, it is another device
-        probes["flops"] = partial(speed.measure_flops, device, model.dtype)
+        probes["flops"] = partial(speed.measure_flops, device, model.dtype, plan.activations.width)
     return probes | {"call_seconds": speed.measure_call}
 
 

@@ -12,6 +12,7 @@ from outsize.planning.plan import Assignment, Plan
 _CALLS_PER_WEIGHT = 10  # its own operator, and its share of those that have no weight
 _CALLS_PER_FETCH = 40
 _CALLS_PER_DISK_READ = 50
+_COST_OF_A_COPY = 1.5  # in reads of the same bytes
 
 
 @dataclass(frozen=True)
@@ -57,8 +58,8 @@ class Prediction:
 
     @property
     def seconds(self) -> float:
-        """The parts work at the same time. They hide each other worst where they take equally long."""
-        return math.hypot(self.disk, self.link, self.compute)
+        """The parts work at the same time. The slowest decides, with 26% on top where two take equally long."""
+        return math.cbrt(self.disk**3 + self.link**3 + self.compute**3)
 
     @property
     def bottleneck(self) -> str:
@@ -93,7 +94,7 @@ def predict(
             if device != "cpu":
                 copied += nbytes
             elif weight.names[0] in usage.converted:  # on the cores that also compute
-                through_memory += nbytes
+                through_memory += _COST_OF_A_COPY * nbytes
 
     kernels = speeds.seconds_for(through_memory, "memory") + flops / speeds.flops
     interpreter = calls * speeds.call_seconds
