@@ -8,14 +8,17 @@ from pathlib import Path
 from outsize.cli.forecast import forecast
 from outsize.planning.prediction import Step
 
+from . import cpu
 from .cases import GB, Ratio
-from .cpu import SETUPS, Setup, snapshot
+from .cpu import Setup, snapshot
 from .llama import Llama, write_checkpoint
 from .options import parse, parser_for
 from .report import Report
 from .runner import Runner
 
 TOLERANCE = 0.25
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+SETUPS = cpu.SETUPS | {f"experts-{cache}": Setup(GRANITE, GB, cache) for cache in ("cold", "warm")}
 
 
 def predicted_seconds(setup: Setup, folder: Path) -> float:

@@ -138,6 +138,7 @@ def test_a_cache_in_host_memory_works(load_twins, target, cache):
     assert_same(generated(model, tokens, **options), generated(plain, tokens, **options))
 
 
+@pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")  # the name that every version takes
 def test_generation_goes_on_from_a_sliding_window_cache(load_twins, target):
     build = tiny("MistralForCausalLM", **NO_SPECIAL_TOKENS, num_key_value_heads=1, sliding_window=4)
     tokens, results = target.tokens(2, 5, below=60), []

@@ -33,6 +33,17 @@ def test_the_bytes_predicted_are_those_that_a_token_moves(tmp_path, target, name
     assert predicted.link == pytest.approx((seen[7].bytes_copied - seen[3].bytes_copied) / 4, rel=tolerance)
 
 
+def test_a_token_reads_only_its_own_experts_and_not_those_in_the_cache(tmp_path):
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 2, "num_local_experts": 16}
+    transformers.MixtralForCausalLM(transformers.MixtralConfig(**sizes, vocab_size=99)).save_pretrained(tmp_path)
+    experts = 2 * 16 * 3 * 256 * 256 * 4
+    plan = outsize.plan(tmp_path, max_memory={"cpu": "20MB"}, reserve=0)
+    missing = experts - plan.staging["cpu"].cache
+    assert 0 < missing < experts
+    assert predict(plan, ONE_BYTE_A_SECOND).disk == pytest.approx(missing * 2 / 16, rel=0.01)
+    assert predict(plan, ONE_BYTE_A_SECOND, Step(new_tokens=99)).disk == pytest.approx(missing, rel=0.01)
+
+
 @pytest.fixture
 def plan():
     return outsize.plan(Net(), max_memory={"cpu": 2_000_000}, reserve=0, probe=False)

@@ -13,6 +13,7 @@ from outsize.planning.host_memory import available_host_memory
 from outsize.planning.options import Placement
 from outsize.planning.plan import Plan
 from outsize.planning.prediction import Prediction, Speeds, Step, predict
+from outsize.planning.staging import Staging
 from outsize.progress import waiting
 from outsize.transfer.cache_filler import SHARE_OF_FREE_RAM
 
@@ -39,10 +40,11 @@ class Forecast:
         return sum(weight.nbytes for weight, _, _ in self.plan.assignments)
 
     def budget_of(self, device: Device) -> dict[str, int]:
-        weights, reserve = self.plan.resident_bytes[device], self.plan.reserve.get(device, 0)
-        staging = self.plan.committed(device) - weights
-        unused = max(self.plan.budget.limits[device] - weights - staging - reserve, 0)
-        return {"weights": weights, "staging": staging, "reserve": reserve, "unused": unused}
+        plan = self.plan
+        weights, experts = plan.resident_bytes[device], plan.staging.get(device, Staging()).cache
+        staging, reserve = plan.committed(device) - weights - experts, plan.reserve.get(device, 0)
+        parts = {"weights": weights, "experts": experts, "staging": staging, "reserve": reserve}
+        return parts | {"unused": max(plan.budget.limits[device] - sum(parts.values()), 0)}
 
     def as_json(self) -> dict[str, Any]:
         plan, times = self.plan, self.times

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, TextStreamer
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 import outsize
 from outsize.cli.terminal import name_of, print_note, print_output, typed_lines
@@ -19,6 +20,7 @@ from outsize.progress import waiting
 
 Messages = list[dict[str, str]]
 _GROWING_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer)
+_CACHE = "cache" if hasattr(GenerateDecoderOnlyOutput, "cache") else "past_key_values"  # in earlier versions
 
 
 class Conversation:
@@ -105,10 +107,10 @@ class Conversation:
             num_beams=1,
             streamer=streamer,
             return_dict_in_generate=True,
-            **({} if cache is None else {"past_key_values": cache, "cache_implementation": None}),
+            **({} if cache is None else {_CACHE: cache, "cache_implementation": None}),
         )
-        if _takes_a_further_prompt(output.past_key_values):
-            self._cache = output.past_key_values
+        if _takes_a_further_prompt(output.get(_CACHE)):
+            self._cache = output[_CACHE]
             self._cached_tokens = output.sequences[0, : self._cache.get_seq_length()].tolist()
 
 

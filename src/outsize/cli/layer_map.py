@@ -63,8 +63,7 @@ def _stacks(plan: Plan) -> dict[str, dict[str, Row]]:
     for weight, _, tier in plan.assignments:
         name = re.sub(r"\.(weight|bias)$", "", weight.names[0])
         stack, layer, kind = found.groups() if (found := _REPEATED.fullmatch(name)) else ("", "0", name)
-        # The experts of one layer share a row.
-        stacks[stack][re.sub(r"(?<=experts\.)[0-9]+", "*", kind)][int(layer)][tier] += weight.nbytes
+        stacks[stack][re.sub("[0-9]+(?=[.])", "*", kind) if weight.expert else kind][int(layer)][tier] += weight.nbytes
     sizes = [_size(row) for rows in stacks.values() for row in rows.values()]
     least = min(_SMALLEST_SHARE * sum(sizes), max(sizes))
     shown = {stack: {kind: row for kind, row in rows.items() if _size(row) >= least} for stack, rows in stacks.items()}

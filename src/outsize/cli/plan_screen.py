@@ -18,6 +18,7 @@ _WIDEST_BAR = 72
 # Each part of a budget: its shape, that in ASCII, and its colour.
 _PARTS = {
     "weights": ("█", "#", "green"),
+    "experts": ("▞", "%", "cyan"),
     "staging": ("▓", "=", "yellow"),
     "reserve": ("▒", "+", "magenta"),
     "unused": ("░", ".", "dim"),

@@ -1,12 +1,13 @@
 """Predicts how long a plan takes for one step of generation, from a few speeds of the machine. Pure."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
+from outsize.accelerator import Device
 from outsize.errors import PlanError
 from outsize.planning.inventory import Role, Weight
-from outsize.planning.plan import Assignment, Plan
+from outsize.planning.plan import Plan
 
 # The interpreter's work, in calls of a tiny module. benchmarks/prediction.py checks them.
 _CALLS_PER_WEIGHT = 10  # its own operator, and its share of those that have no weight
@@ -47,6 +48,9 @@ class Usage:
     idle: frozenset[str] = frozenset()  # an encoder, a vision tower
     converted: Mapping[str, int] = field(default_factory=dict)  # cast or realigned on the way, with their size on disk
 
+    def stored_bytes(self, weight: Weight) -> int:
+        return self.converted.get(weight.names[0], weight.nbytes)
+
 
 @dataclass(frozen=True)
 class Prediction:
@@ -71,30 +75,28 @@ def predict(
 ) -> Prediction:
     """`page_cache` is the RAM beyond the budget in which the kernel can keep what is read from disk."""
     step, usage = step or Step(), usage or Usage()
-    tokens = step.batch * step.new_tokens
-    used = [assignment for assignment in plan.assignments if assignment.weight.names[0] not in usage.idle]
-    on_disk = [assignment for assignment in plan.assignments if assignment.tier == "disk"]
-    cold = 1 - min(page_cache / max(sum(_stored_bytes(weight, usage) for weight, _, _ in on_disk), 1), 1)
-
+    cold = _outside(page_cache, (usage.stored_bytes(weight) for weight, _, tier in plan.assignments if tier == "disk"))
+    expert_misses = {device: _expert_misses(plan, device) for device in plan.staging}
     through_memory: float = plan.activations.cache * step.batch * step.past_tokens
     read = copied = flops = calls = 0.0
-    for assignment in used:
-        weight, device, tier = assignment
-        share = _share_used(weight, tokens)
-        nbytes = share * weight.nbytes
-        through_memory += nbytes
+    for weight, device, tier in plan.assignments:
+        if weight.names[0] in usage.idle:
+            continue
+        used = _share_used(weight, step.batch * step.new_tokens)
+        operators = 1 if weight.role is Role.TABLE else used * weight.nbytes / max(weight.piece_bytes, 1)
+        through_memory += used * weight.nbytes
         flops += _flops(weight, step, plan.activations.vocabulary)
-        calls += _CALLS_PER_WEIGHT
-        if not assignment.is_resident:
-            calls += _fetches(plan, assignment, nbytes) * (
-                _CALLS_PER_FETCH + _CALLS_PER_DISK_READ * cold * (tier == "disk")
-            )
-            if tier == "disk":
-                read += cold * share * _stored_bytes(weight, usage)
-            if device != "cpu":
-                copied += nbytes
-            elif weight.names[0] in usage.converted:  # on the cores that also compute
-                through_memory += _COST_OF_A_COPY * nbytes
+        calls += _CALLS_PER_WEIGHT * operators
+        if tier == device:
+            continue
+        missed, from_disk = expert_misses[device] if weight.expert else 1, cold * (tier == "disk")
+        fetches = missed * operators * _tiles(weight, plan.staging[device].ring)
+        calls += fetches * (_CALLS_PER_FETCH + _CALLS_PER_DISK_READ * from_disk)
+        read += missed * used * from_disk * usage.stored_bytes(weight)
+        if device != "cpu":
+            copied += missed * used * weight.nbytes
+        elif weight.names[0] in usage.converted:  # on the cores that also compute
+            through_memory += _COST_OF_A_COPY * missed * used * weight.nbytes
 
     kernels = speeds.seconds_for(through_memory, "memory") + flops / speeds.flops
     interpreter = calls * speeds.call_seconds
@@ -102,12 +104,19 @@ def predict(
     return Prediction(speeds.seconds_for(read, "disk"), speeds.seconds_for(copied, "link"), compute)
 
 
-def _stored_bytes(weight: Weight, usage: Usage) -> int:
-    return usage.converted.get(weight.names[0], weight.nbytes)
+def _outside(cache_bytes: int, sizes: Iterable[int]) -> float:
+    """The share of these bytes that a cache cannot hold."""
+    return max(1 - cache_bytes / max(sum(sizes), 1), 0)
+
+
+def _expert_misses(plan: Plan, device: Device) -> float:
+    """As if all experts were equally likely. Real routers have favourites, and miss less."""
+    streamed = (weight.nbytes for weight, user, tier in plan.assignments if weight.expert and user == device != tier)
+    return _outside(plan.staging[device].cache, streamed)
 
 
 def _share_of_one_token(weight: Weight) -> float:
-    return 1 / weight.shape[0] if weight.role is Role.TABLE else 1
+    return 1 / weight.shape[0] if weight.role is Role.TABLE else weight.share
 
 
 def _share_used(weight: Weight, tokens: int) -> float:
@@ -120,7 +129,6 @@ def _flops(weight: Weight, step: Step, vocabulary: int) -> float:
     return 2 * math.prod(weight.shape) * _share_of_one_token(weight) * step.batch * (1 if is_head else step.new_tokens)
 
 
-def _fetches(plan: Plan, assignment: Assignment, nbytes: float) -> int:
-    """A weight that does not fit the ring comes in tiles, of which several do."""
-    ring = plan.staging[assignment.device].ring
-    return 1 if nbytes <= ring else math.ceil(3 * nbytes / ring)
+def _tiles(weight: Weight, ring: int) -> int:
+    """A weight that does not fit the ring comes in tiles, of which three do."""
+    return 1 if weight.role is Role.TABLE or weight.piece_bytes <= ring else math.ceil(3 * weight.piece_bytes / ring)
