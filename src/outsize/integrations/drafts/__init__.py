@@ -9,14 +9,17 @@ from outsize.errors import BudgetError
 from outsize.integrations.drafts import copied, small
 from outsize.integrations.drafts.drafter import Drafter
 from outsize.integrations.drafts.generation import require_support, speculate_with
+from outsize.planning.budget import Budget
 from outsize.planning.inventory import Role, Weight
 from outsize.planning.options import Options
 from outsize.planning.plan import Plan
 from outsize.planning.sizes import format_size
 
-__all__ = ["download", "make_draft", "plan_with_draft"]
+__all__ = ["download", "make_draft", "with_draft"]
 
 _SELF = "self"
+
+Planning = Callable[[Sequence[Weight], Budget], Plan]
 
 
 def download(name: str, hub_arguments: dict[str, Any]) -> str:
@@ -24,25 +27,25 @@ def download(name: str, hub_arguments: dict[str, Any]) -> str:
     return name if name == _SELF else small.download(name, hub_arguments)
 
 
-def plan_with_draft(
-    model: Any, name: str, weights: Sequence[Weight], plan_for: Callable[[Sequence[Weight]], Plan]
-) -> Plan:
-    """The planner is given the draft as further weights that must stay resident. A model that fits gets no draft."""
+def with_draft(model: Any, name: str, weights: Sequence[Weight], plan_within: Planning) -> Planning:
+    """Has the planner take the draft for further weights that must stay resident. A model that fits gets no draft."""
     require_support(model)
     extra = copied.describe(model, weights) if name == _SELF else small.describe(model, weights, name)
-    if not extra:
-        return plan_for(weights)
-    with suppress(BudgetError):  # the budget to name is the one that holds the draft too
-        if not (plain := plan_for(weights)).streamed_bytes:
-            return plain
-    if name == _SELF:  # it shares the norms and biases, and fetching one would upset the prefetch for the check
-        weights = [replace(weight, role=Role.FIXED) if len(weight.shape) < 2 else weight for weight in weights]
-    try:
-        plan = plan_for([*weights, *extra])
-    except BudgetError as error:
-        size = format_size(sum(weight.nbytes for weight in extra))
-        raise BudgetError(f"{error} Or leave out the draft, which takes {size}.") from None
-    return replace(plan, assignments=plan.assignments[: len(weights)], draft=plan.assignments[len(weights) :])
+
+    def plan_both(weights: Sequence[Weight], budget: Budget) -> Plan:
+        with suppress(BudgetError):  # the budget to name is the one that holds the draft too
+            if not (plain := plan_within(weights, budget)).streamed_bytes:
+                return plain
+        if name == _SELF:  # it shares the norms and biases, and fetching one would upset the prefetch for the check
+            weights = [replace(weight, role=Role.FIXED) if len(weight.shape) < 2 else weight for weight in weights]
+        try:
+            plan = plan_within([*weights, *extra], budget)
+        except BudgetError as error:
+            size = format_size(sum(weight.nbytes for weight in extra))
+            raise BudgetError(f"{error} Or leave out the draft, which takes {size}.") from None
+        return replace(plan, assignments=plan.assignments[: len(weights)], draft=plan.assignments[len(weights) :])
+
+    return plan_both if extra else plan_within
 
 
 def make_draft(model: Any, options: Options, plan: Plan, place: small.Place) -> Drafter:

@@ -41,7 +41,7 @@ def describe(model: nn.Module, weights: Sequence[Weight]) -> list[Weight]:
     if share < _LEAST_COPIED:
         warnings.warn(
             f'draft="self" would not pay, so the model runs without it: only {share:.0%} of its weights are in plain '
-            "linear layers, which fused experts and quantized layers are not. Name a small model as the draft.",
+            "linear layers, which experts and quantized layers are not. Name a small model as the draft.",
             stacklevel=1,
         )
         return []
@@ -49,7 +49,7 @@ def describe(model: nn.Module, weights: Sequence[Weight]) -> list[Weight]:
 
 
 def _can_copy(model: nn.Module, weight: Weight) -> bool:
-    is_plain = weight.role is Role.MATRIX and weight.itemsize > 1 and weight.preloaded_by is None
+    is_plain = weight.role is Role.MATRIX and weight.itemsize > 1 and weight.preloaded_by is None and not weight.expert
     return is_plain and min(weight.shape) >= GROUP and bool(_layers_of(model, weight))
 
 

@@ -89,6 +89,8 @@ class Pace:
             self._checking_seconds = max(median(slopes), 0)  # a median ignores stalls
         if self._guess_seconds:
             rate = sum(past.accepted + 1 for past in rounds) / sum(past.seconds for past in rounds)
+            plain = median(past.check_seconds - len(past.leads) * self._checking_seconds for past in rounds)
+            rate = max(rate, 1 / plain) if plain > 0 else rate  # not drafting is always an option
             self._price = rate * (median(self._guess_seconds) + self._checking_seconds)
 
 
