@@ -50,15 +50,17 @@ class Runtime:
         self.tenants = tenants
         self._streamer = Streamer(plan.staging)
         self.routing = Routing(tenants, self._streamer)
-        self._mover = Mover(self._streamer, spill, _weakly(self._make_room))
+        self._mover = Mover(self._streamer, spill, _weakly(self.make_room))
         self._host_room = plan.budget.limits["cpu"] - plan.committed("cpu") - plan.reserve.get("cpu", 0)
         self._guests: set[Tenant] = set()  # residents of a GPU that wait in the host's spare room
         self._calls: dict[int, _OpenCall] = {}  # by thread
         self._ceilings: dict[Device, Ceiling] = {}
+        self._residents: list[Residents] = []
         self._share_of_layers: dict[Device, float] = {}
         for device in {tenant.device for tenant in tenants if tenant.tier != tenant.device}:
             own = [tenant for tenant in tenants if tenant.device == device]
             residents = Residents(device, own, plan.staging[device].ring, self._streamer, _weakly(self._relocate))
+            self._residents.append(residents)
             self._ceilings[device] = Ceiling(plan, device, residents, self._streamer)
             self._share_of_layers[device] = len(own) / len(tenants)
 
@@ -72,8 +74,14 @@ class Runtime:
         self._streamer.traffic = Traffic()
 
     def retire(self) -> None:
-        self._ceilings = {}
+        self._ceilings, self._residents = {}, []
         self._streamer.retire()
+
+    def keep(self, kept: set[Tenant], idle: set[Tenant]) -> None:
+        """Has other weights be the residents, in the same room. They come at the start of a call."""
+        with self._streamer.lock:
+            for residents in self._residents:
+                residents.keep(kept, idle)
 
     def bytes_beside_residents(self) -> dict[Device, int]:
         """The rings, and the weights that the host keeps for GPUs."""
@@ -110,7 +118,7 @@ class Runtime:
                 for ceiling in self._ceilings.values():
                     ceiling.end_call()
 
-    def _make_room(self, device: Device, certain: int, likely: int) -> None:
+    def make_room(self, device: Device, certain: int, likely: int) -> None:
         if self._calls and device in self._ceilings and self._ceilings[device].is_due(likely):
             with self._streamer.lock:
                 self._forget_interrupted_calls()
