@@ -179,6 +179,10 @@ def _resize(tensor, size, memory_format=None):
 
 def _compute(op, *args, **kwargs):
     _tick()
+    args = [  # the fallback hands over the `2` of `x % 2` as a number, which most operators then refuse
+        torch.tensor(value) if isinstance(value, int) and isinstance(argument.type, torch.TensorType) else value
+        for value, argument in zip(args, op._schema.arguments, strict=False)
+    ]
     tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
     devices = {tensor.device for tensor in tensors if tensor.device.type == "sim" or tensor.ndim}
     if "index" in op._opname and op._opname != "index_select":
