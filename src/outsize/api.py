@@ -9,6 +9,7 @@ from torch import nn
 
 from outsize.checkpoint.folder import open_checkpoint
 from outsize.checkpoint.matching import match
+from outsize.checkpoint.scales import kept_in_type
 from outsize.distributed.stages import loading_together
 from outsize.errors import CheckpointError, OutsizeError
 from outsize.integrations import saving
@@ -128,11 +129,11 @@ def parse_dtype(dtype: DType) -> torch.dtype | None:
 
 
 def cast_floats(model: nn.Module, dtype: torch.dtype | None) -> dict[int, torch.dtype]:
-    """Integers keep their type, and so do 8-bit floats, which mean nothing without their scales."""
+    """Integers keep their type, and so do 8-bit floats and their scales."""
     if dtype is None:
         return {}
-    tensors = (*model.parameters(), *model.buffers())
-    return {id(tensor): dtype for tensor in tensors if tensor.is_floating_point() and tensor.itemsize > 1}
+    tensors, kept = (*model.parameters(), *model.buffers()), kept_in_type(model)
+    return {id(tensor): dtype for tensor in tensors if tensor.is_floating_point() and id(tensor) not in kept}
 
 
 def empty_in(model: nn.Module, filled: Container[int] = ()) -> list[str]:
