@@ -14,6 +14,7 @@ from outsize.distributed.stages import loading_together
 from outsize.errors import CheckpointError, OutsizeError
 from outsize.integrations import saving
 from outsize.placement import make_plan, place, runtimes_in
+from outsize.planning.components import as_module
 from outsize.planning.inventory import take_inventory
 from outsize.planning.options import Options, Placement
 from outsize.planning.plan import Plan
@@ -32,17 +33,19 @@ def from_pretrained(
     group: "torch.distributed.ProcessGroup | None" = None,
     **kwargs: Any,
 ) -> Any:
-    """Builds and loads a transformers model, in eval mode.
+    """Builds and loads a transformers or diffusers model, or a diffusers pipeline, in eval mode.
 
-    The placement arguments (`max_memory`, `device_map`, ...) are Outsize's. All others go to transformers.
+    The placement arguments (`max_memory`, `device_map`, ...) are Outsize's. All others go to that library.
     """
     with loading_together(group) as split_into_stages:
-        from outsize.integrations.transformers import build
+        from outsize.integrations.pretrained import build
 
         options = _take_options(kwargs)
-        model = build(name_or_dir, model_class, parse_dtype(dtype), kwargs, download=True)
+        model = build(name_or_dir, model_class, _take_dtype(dtype, kwargs), kwargs, download=True)
+        if group is not None and not isinstance(model, nn.Module):
+            raise OutsizeError("group splits one model, not a pipeline. Load the denoiser with it, by its subfolder.")
         split_into_stages(model, options)
-        place(model, options, {}, {})
+        place(as_module(model), options, {}, {})
     return model
 
 
@@ -67,11 +70,11 @@ def load(
 
 @uncollected()
 def dispatch(model: Model, **placement: Unpack[Placement]) -> Model:
-    """Places a model that already has its weights."""
+    """Places a model, or a diffusers pipeline, that already has its weights."""
     options = Options.parse(**placement)
-    if empty := empty_in(model):
+    if empty := empty_in(as_module(model)):
         raise CheckpointError(f"{empty[0]!r} has no value yet. Fill the model with outsize.load.")
-    place(model, options, {}, {})
+    place(as_module(model), options, {}, {})
     return model
 
 
@@ -88,14 +91,14 @@ def plan(
 
     With a name, it takes the same further arguments as `from_pretrained`.
     """
-    if isinstance(model_or_name, nn.Module):
-        model, options = model_or_name, Options.parse(**kwargs)
+    if not isinstance(model_or_name, str | os.PathLike):
+        model, options = as_module(model_or_name), Options.parse(**kwargs)
         dtypes = cast_floats(model, parse_dtype(dtype))
     else:
-        from outsize.integrations.transformers import build
+        from outsize.integrations.pretrained import build
 
-        options, dtypes = _take_options(kwargs), {}
-        model = build(model_or_name, kwargs.pop("model_class", None), parse_dtype(dtype), kwargs, download=False)
+        options, dtypes, model_class = _take_options(kwargs), {}, kwargs.pop("model_class", None)
+        model = build(model_or_name, model_class, _take_dtype(dtype, kwargs), kwargs, download=False)
     inventory = take_inventory(model, options.keep_together, options.preload, dtypes)
     return make_plan(model, inventory, options, probe=probe, ranks=ranks)
 
@@ -107,7 +110,7 @@ def save(model: nn.Module, folder: str | os.PathLike[str], *, max_shard_size: in
 
 def stats(model: nn.Module) -> Stats:
     """What the model has read, copied, waited and held since it was loaded."""
-    runtimes = runtimes_in(model)
+    runtimes = runtimes_in(as_module(model))
     if len(runtimes) != 1:
         raise OutsizeError(
             f"stats needs one model that Outsize has placed, and this {type(model).__name__} holds {len(runtimes)}."
@@ -117,6 +120,11 @@ def stats(model: nn.Module) -> Stats:
 
 def _take_options(kwargs: dict[str, Any]) -> Options:
     return Options.parse(**{name: kwargs.pop(name) for name in Placement.__annotations__ if name in kwargs})
+
+
+def _take_dtype(dtype: DType, kwargs: dict[str, Any]) -> torch.dtype | None:
+    older_name = kwargs.pop("torch_dtype", None)
+    return parse_dtype(dtype or older_name)
 
 
 def parse_dtype(dtype: DType) -> torch.dtype | None:

@@ -19,9 +19,11 @@ from outsize.checkpoint.stored import StoredTensor
 from outsize.distributed.machine import Request, negotiate, preview
 from outsize.distributed.stages import stage_of
 from outsize.errors import PlanError
+from outsize.integrations.guards import guard, unguard
 from outsize.integrations.marks import entry_points, mark, unmark
 from outsize.planning.activations import Activations
 from outsize.planning.budget import UNLIMITED, Budget
+from outsize.planning.components import Components, favouring, halves_of, parts_of
 from outsize.planning.devices import follow_map
 from outsize.planning.inventory import Weight, owner_of, take_inventory
 from outsize.planning.options import Options
@@ -35,6 +37,7 @@ from outsize.runtime.recurrent import settle_recurrent
 from outsize.runtime.residency import Tenant, rebind, recipe_of
 from outsize.runtime.router_hook import RouterHook
 from outsize.runtime.runtime import Runtime
+from outsize.runtime.turns import take_turns, watch_layers
 from outsize.transfer.memory import return_free_pages
 
 Inventory = list[tuple[Weight, torch.Tensor]]
@@ -45,7 +48,7 @@ _runtimes: "weakref.WeakKeyDictionary[nn.Module, Runtime]" = weakref.WeakKeyDict
 
 
 def runtimes_in(model: nn.Module) -> list[Runtime]:
-    return [_runtimes[module] for module in model.modules() if module in _runtimes]
+    return list(dict.fromkeys(_runtimes[module] for module in model.modules() if module in _runtimes))
 
 
 def options_of(model: nn.Module) -> Options | None:
@@ -69,7 +72,8 @@ def _request(model: nn.Module, inventory: Inventory, options: Options) -> Reques
     def plan_within(weights: Sequence[Weight], budget: Budget) -> Plan:
         planner = Planner(budget, activations, options.reserve)
         if isinstance(options.device_map, str):
-            return planner.automatic(weights, options.device_map)
+            plan = planner.automatic(weights, options.device_map)
+            return favouring(plan, model.likely_busy) if isinstance(model, Components) and plan.streamed_bytes else plan
         names = {name for name, _ in model.named_modules(remove_duplicate=False)}
         return planner.explicit(weights, follow_map(weights, options.device_map, names))
 
@@ -99,7 +103,8 @@ def place(model: nn.Module, options: Options, stored: Mapping[int, View], dtypes
         tenants.append(Tenant(weight, device, tier, weakref.ref(modules[owner_of(weight.names[0])]), origin))
     for index, seat in seats.items():
         tenants[index].seat = seat
-    runtime = _runtimes[model] = Runtime(plan, tenants, Spill(options.offload_dir))
+    runtime = Runtime(plan, tenants, Spill(options.offload_dir))
+    _runtimes.update(dict.fromkeys(parts_of(model), runtime))
     try:
         runtime.settle([tensor for _, tensor in inventory])
     finally:
@@ -114,15 +119,22 @@ def place(model: nn.Module, options: Options, stored: Mapping[int, View], dtypes
     if plan.streamed_bytes:
         guard_torch_save()
         hook = CallHook(runtime, id(model))
-        for module in entry_points(model):
-            hook.attach(module)
+        for part in parts_of(model):
+            guard(part)
+            for module in dict.fromkeys([*entry_points(part), *halves_of(part)]):
+                hook.attach(module)
+        if isinstance(model, Components):
+            watch_layers(model, runtime)
+            if isinstance(options.device_map, str) and not seats:  # what ranks share, one of them cannot free
+                take_turns(model, runtime)
         for bank in runtime.routing.banks:
             RouterHook(runtime.routing, bank).attach(modules[bank.router or ""])
     for module, crossing in boundaries:
         crossing.attach(module)
     if plan.streamed_bytes or boundaries:
-        mark(model, plan)
-        vars(model)["_apply"] = _Conversion(model, options)
+        for part in parts_of(model):
+            mark(part, plan)
+            vars(part)["_apply"] = _Conversion(part, options, model)
 
 
 def _unread(
@@ -153,6 +165,7 @@ def _release(model: nn.Module) -> dict[int, View]:
         if isinstance(vars(module).get("_apply"), _Conversion):
             del vars(module)["_apply"]
         unmark(module)
+        unguard(module)
     remove_hooks(model.modules())
     return origins
 
@@ -173,8 +186,10 @@ def _assign(tensor: torch.Tensor, stored: View | None, dtype: torch.dtype) -> Vi
 class _Conversion:
     """Stands in for `Module._apply`, so that `to`, `cuda`, `half` and their like plan again inside the same budget."""
 
-    def __init__(self, model: nn.Module, options: Options) -> None:
+    def __init__(self, model: nn.Module, options: Options, whole: nn.Module | None = None) -> None:
         self._model = weakref.ref(model)
+        # The components of a pipeline share a budget, so they are placed together, and move together.
+        self._siblings = weakref.WeakValueDictionary(whole.named_children() if isinstance(whole, Components) else ())
         self._options = options
         self._limits = options.max_memory if isinstance(options.max_memory, dict) else {}
 
@@ -191,10 +206,12 @@ class _Conversion:
         if moved_to or any(probe.dtype != dtype for (_, dtype), probe in probes.items()):
             dtypes = {id(tensor): probes[tensor.device, tensor.dtype].dtype for tensor in tensors}
             options = self._computing_on(moved_to.pop()) if moved_to else self._options
-            place(model, options, {}, dtypes)
+            whole = Components(self._siblings) if self._siblings else model
+            place(whole, options, {}, dtypes)
             # The limits stay, also for a device that the model has left, and while the model happens to fit.
-            successor = vars(model)["_apply"] = _Conversion(model, options)
-            successor._limits = self._limits | successor._limits
+            for part in parts_of(whole):
+                successor = vars(part)["_apply"] = _Conversion(part, options, whole)
+                successor._limits = self._limits | successor._limits
         return model
 
     def _computing_on(self, target: torch.device) -> Options:

@@ -18,7 +18,7 @@ from outsize.planning.staging import Staging, Stream
 _USUAL_TOKENS = 256
 _FEWEST_TOKENS = 4
 _NUMBER = re.compile("[0-9]+")
-_SMALL_WEIGHT = 64 * 1024
+SMALL_WEIGHT = 64 * 1024
 # The RAM that CUDA's libraries take as they load and generate kernels, in the first calls.
 _CUDA_LIBRARIES = 512 * MiB
 _DEPTH_SHARE = 1 / 3
@@ -201,7 +201,7 @@ def _rank(weight: Weight, slot: int | None) -> int:
 
     A token reads only some of the experts, and next to nothing of an embedding.
     """
-    if weight.nbytes <= _SMALL_WEIGHT:
+    if weight.nbytes <= SMALL_WEIGHT:
         return _SMALL
     if weight.role is Role.TABLE:
         return _TABLE
