@@ -1,6 +1,6 @@
 """Runs a PyTorch model that does not fit in memory."""
 
-from outsize.api import dispatch, from_pretrained, load, plan, save, stats
+from outsize.api import dispatch, from_pretrained, load, plan, quantize, save, stats
 from outsize.empty import init_empty_weights
 from outsize.errors import BudgetError, CheckpointError, OutsizeError, PlanError, RankError
 from outsize.planning.plan import Plan
@@ -19,6 +19,7 @@ __all__ = [
     "init_empty_weights",
     "load",
     "plan",
+    "quantize",
     "save",
     "stats",
 ]

@@ -1,7 +1,7 @@
 """The public functions. docs/api.md describes their arguments."""
 
 import os
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from typing import Any, TypeVar, Unpack
 
 import torch
@@ -106,6 +106,14 @@ def plan(
 def save(model: nn.Module, folder: str | os.PathLike[str], *, max_shard_size: int | str = "5GB") -> None:
     """Writes standard safetensors, and the config if the model has one. The folder's checkpoint changes in one step."""
     saving.save(model, folder, max_shard_size)
+
+
+def quantize(model: Model, scheme: str, *, ignore: str | Iterable[str] = ("lm_head",)) -> Model:
+    """Quantizes a transformers model in place, to the compressed-tensors format, and returns it."""
+    from outsize import quantization
+
+    quantization.quantize(model, scheme, ignore)
+    return model
 
 
 def stats(model: nn.Module) -> Stats:

@@ -48,6 +48,7 @@ class Runtime:
     def __init__(self, plan: Plan, tenants: Sequence[Tenant], spill: Spill) -> None:
         self.plan = plan
         self.tenants = tenants
+        self.spill = spill
         self._streamer = Streamer(plan.staging)
         self.routing = Routing(tenants, self._streamer)
         self._mover = Mover(self._streamer, spill, _weakly(self.make_room))
