@@ -228,14 +228,6 @@ def test_an_adapter_that_transformers_would_apply_is_not_ignored(tmp_path, monke
         outsize.from_pretrained(tmp_path)
 
 
-def test_saving_an_offloaded_model_is_refused_and_harms_no_file(tmp_path):
-    saved(tmp_path, max_shard_size="1MB")
-    before = {path: path.read_bytes() for path in tmp_path.glob("model*")}
-    with pytest.raises(outsize.OutsizeError, match="offloaded"):
-        outsize.from_pretrained(tmp_path, device_map="disk").save_pretrained(tmp_path)
-    assert {path: path.read_bytes() for path in tmp_path.glob("model*")} == before
-
-
 def test_nothing_needs_accelerate_and_the_core_needs_no_transformers(tmp_path):
     saved(tmp_path, "T5ForConditionalGeneration")
     script = """

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from outsize import accelerator
+from outsize.api import cast_floats
 from outsize.compat.arguments import DType, Limits, Names, as_dtype, as_list
 from outsize.planning.budget import UNLIMITED
 from outsize.planning.host_memory import available_host_memory
@@ -37,9 +38,9 @@ def compute_module_sizes(
 ) -> dict[str, int]:
     """The bytes of each tensor and under each module, the whole model being "". `dtype` only ever narrows."""
     sizes: dict[str, int] = defaultdict(int)
+    loaded = _sizes(model, dtype, special_dtypes)
     for name, tensor in (*(() if buffers_only else model.named_parameters()), *model.named_buffers()):
-        nbytes = _nbytes(name, tensor, dtype, special_dtypes)
-        nbytes = nbytes if name in (special_dtypes or ()) else min(nbytes, _nbytes(name, tensor, None, None))
+        nbytes = loaded[id(tensor)] if name in (special_dtypes or ()) else min(loaded[id(tensor)], tensor.nbytes)
         sizes[name] += nbytes
         while name:
             sizes[name := owner_of(name)] += nbytes
@@ -130,10 +131,11 @@ def _that_fit(layers: list[_Layer], limit: int, *, keep_room: bool, skip_ahead: 
 
 
 def _layers(model: nn.Module, no_split: Names, dtype: DType, special_dtypes: SpecialDTypes) -> list[_Layer]:
+    sizes = _sizes(model, dtype, special_dtypes)
     holders: dict[int, _Layer] = {}
     layers: dict[_Layer, None] = {}
     for name, tensors in _pieces("", model, ClassSet.parse(as_list(no_split), "no_split_module_classes")):
-        piece = _Layer([name], {id(tensor): _nbytes(key, tensor, dtype, special_dtypes) for key, tensor in tensors})
+        piece = _Layer([name], {id(tensor): sizes[id(tensor)] for tensor in tensors})
         layers[piece] = None
         layer, *tied = dict.fromkeys([*(holders[key] for key in piece.sizes if key in holders), piece])
         for other in tied:
@@ -144,22 +146,23 @@ def _layers(model: nn.Module, no_split: Names, dtype: DType, special_dtypes: Spe
     return list(layers)
 
 
-def _pieces(prefix: str, module: nn.Module, whole: ClassSet) -> Iterator[tuple[str, list[tuple[str, torch.Tensor]]]]:
+def _pieces(prefix: str, module: nn.Module, whole: ClassSet) -> Iterator[tuple[str, list[torch.Tensor]]]:
     """What a map may name, each with its tensors."""
     if module in whole or not module._modules:
-        yield prefix, [*module.named_parameters(prefix), *module.named_buffers(prefix)]
+        yield prefix, [*module.parameters(), *module.buffers()]
         return
     for name, tensor in own_tensors(module):
-        yield child_name(prefix, name), [(child_name(prefix, name), tensor)]
+        yield child_name(prefix, name), [tensor]
     for name, child in module._modules.items():
         if child is not None:
             yield from _pieces(child_name(prefix, name), child, whole)
 
 
-def _nbytes(name: str, tensor: torch.Tensor, dtype: DType, special_dtypes: SpecialDTypes) -> int:
-    """`dtype` casts neither integers nor 8-bit floats."""
-    is_cast = dtype is not None and tensor.is_floating_point() and tensor.itemsize > 1
-    return (
-        tensor.numel()
-        * as_dtype((special_dtypes or {}).get(name, dtype if is_cast and dtype else tensor.dtype)).itemsize
-    )
+def _sizes(model: nn.Module, dtype: DType, special_dtypes: SpecialDTypes) -> dict[int, int]:
+    """The bytes that each tensor will take once it is loaded, by its `id`."""
+    cast = cast_floats(model, None if dtype is None else as_dtype(dtype))
+    return {
+        id(tensor): tensor.numel()
+        * as_dtype((special_dtypes or {}).get(name, cast.get(id(tensor), tensor.dtype))).itemsize
+        for name, tensor in (*model.named_parameters(), *model.named_buffers())
+    }

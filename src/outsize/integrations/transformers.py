@@ -11,6 +11,7 @@ import torch
 
 from outsize.checkpoint.folder import Checkpoint
 from outsize.checkpoint.matching import unwrapped
+from outsize.checkpoint.scales import require_scales_in
 from outsize.checkpoint.stored import StoredTensor
 from outsize.errors import CheckpointError, OutsizeError
 from outsize.integrations import quantized
@@ -105,6 +106,9 @@ def _load(
         )
         if quantization:
             quantized.prepare(model)
+            quantized.remember_encoding(model, checkpoint)
+        else:
+            require_scales_in(model, checkpoint)
     return model, report["mismatched_keys"]
 
 

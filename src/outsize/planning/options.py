@@ -28,6 +28,7 @@ class Placement(TypedDict, total=False):
     keep_together: ModuleClasses | None
     preload: ModuleClasses | None
     offload_dir: str | os.PathLike[str] | None
+    draft: str | os.PathLike[str] | None
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,7 @@ class Options:
     preload: ClassSet
     offload_dir: Path | None
     weights_only: bool = False  # `max_memory` limits resident weights, as in Accelerate, and the budget is what is free
+    draft: str | None = None
 
     @staticmethod
     def parse(**placement: Unpack[Placement]) -> "Options":
@@ -79,6 +81,7 @@ class Options:
             keep_together=None if together is None else ClassSet.parse(together, "keep_together"),  # type: ignore[arg-type]
             preload=ClassSet.parse(placement.get("preload"), "preload"),
             offload_dir=None if folder is None else Path(folder).expanduser().absolute(),  # type: ignore[arg-type]
+            draft=_parse_draft(placement.get("draft")),
         )
 
 
@@ -94,6 +97,12 @@ def parse_tier(value: Any, argument: str) -> Tier:
     if gpu := re.fullmatch(rf"(?:{kind}:)?([0-9]{{1,4}})|{kind}", text):
         return int(gpu[1] or 0)
     raise PlanError(f'{argument} names the unknown device {value!r}. Use a GPU index, "cuda:0", "cpu" or "disk".')
+
+
+def _parse_draft(value: Any) -> str | None:
+    if value is not None and not (isinstance(value, str | os.PathLike) and value):
+        raise PlanError(f'draft takes "self", or the name or folder of a small model, not this {type(value).__name__}.')
+    return None if value is None else os.fspath(value)
 
 
 def parse_max_memory(value: Any) -> int | dict[Device, int] | None:

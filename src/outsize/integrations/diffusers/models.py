@@ -10,6 +10,7 @@ import torch
 
 from outsize.checkpoint.folder import Checkpoint
 from outsize.checkpoint.matching import match, with_nearest
+from outsize.checkpoint.scales import require_scales
 from outsize.checkpoint.source import View
 from outsize.checkpoint.storageless import become
 from outsize.checkpoint.stored import StoredTensor
@@ -86,6 +87,7 @@ def _fill(model: Any, checkpoint: Checkpoint, dtype: torch.dtype, repository: Re
         raise CheckpointError(
             f"{repository} lacks {len(missing)} weights, such as {with_nearest(missing[0], checkpoint)}."
         )
+    require_scales(checkpoint, tensors.__contains__, "Load an unquantized model.")
     ignored = model._keys_to_ignore_on_load_unexpected or ()
     if unused := [name for name in checkpoint if name not in tensors and not any(re.search(p, name) for p in ignored)]:
         warnings.warn(f"{len(unused)} weights in {repository} are not used, such as {unused[0]!r}.", stacklevel=2)
