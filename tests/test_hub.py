@@ -1,0 +1,170 @@
+"""The Hub's conventions, against a mock of it."""
+
+import json
+
+import huggingface_hub
+import pytest
+import torch
+import transformers
+from huggingface_hub import constants
+from mock_hub import NAME, Hub, serving
+from models import assert_same, offloaded
+from pipelines import image_from, stable_diffusion
+
+import outsize
+from outsize import CheckpointError
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with serving(hub := Hub()) as address:
+        settings = {
+            "ENDPOINT": address,
+            "HUGGINGFACE_CO_URL_TEMPLATE": address + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(tmp_path / "shared cache"),
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_TELEMETRY": True,
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+        }
+        for name, value in settings.items():
+            monkeypatch.setattr(constants, name, value)
+        monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", address)
+        monkeypatch.setattr(transformers.utils.hub, "_hf_api", huggingface_hub.HfApi(address))
+        monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
+        monkeypatch.syspath_prepend(tmp_path / "modules")
+        yield hub
+
+
+def saved(folder, **kwargs):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=50, **sizes))
+    model.save_pretrained(folder, **kwargs)
+    return model.state_dict()
+
+
+def loaded(**kwargs):
+    return outsize.from_pretrained(NAME, device_map="disk", **kwargs).state_dict()
+
+
+def weight_files(hub):
+    return sorted(name for name in hub.downloads if name.endswith((".safetensors", ".bin")))
+
+
+def test_only_the_needed_files_are_downloaded(hub, tmp_path):
+    state = saved(tmp_path / "repo", max_shard_size="20KB")
+    needed = {path.name for path in (tmp_path / "repo").iterdir()}
+    saved(tmp_path / "repo", variant="other")
+    saved(tmp_path / "repo" / "original")
+    torch.save(state, tmp_path / "repo" / "pytorch_model.bin")
+    hub.push(tmp_path / "repo")
+    assert_same(loaded(), state)
+    assert sorted(hub.downloads) == sorted(needed)
+
+
+@pytest.mark.parametrize("options", [{"subfolder": "a/b"}, {"variant": "other"}, {"revision": "next"}])
+def test_a_subfolder_variant_or_revision_is_planned_and_loaded(hub, tmp_path, options):
+    saved(tmp_path / "repo")
+    hub.push(tmp_path / "repo")
+    folder = tmp_path / "repo" / options.get("subfolder", "")
+    (tmp_path / "repo" / "model.safetensors").unlink()
+    state = saved(folder, variant=options.get("variant"), max_shard_size="20KB")
+    hub.push(tmp_path / "repo", options.get("revision", "main"))
+    assert outsize.plan(NAME, device_map="disk", **options).streamed_bytes == sum(x.nbytes for x in state.values())
+    assert not weight_files(hub)
+    assert_same(loaded(**options), state)
+
+
+def test_all_files_come_from_one_commit_while_the_branch_moves(hub, tmp_path):
+    first, second = saved(tmp_path / "first"), saved(tmp_path / "second")
+    commit = hub.push(tmp_path / "first")
+    hub.after_download = lambda filename: hub.push(tmp_path / "second")
+    assert_same(loaded(), first)
+    assert_same(loaded(), second)
+    assert_same(loaded(revision=commit), first)
+
+
+def test_a_private_model_needs_its_token(hub, tmp_path):
+    state, hub.token = saved(tmp_path / "repo"), "made-up"
+    hub.push(tmp_path / "repo")
+    with pytest.raises(CheckpointError, match="401"):
+        loaded()
+    assert outsize.plan(NAME, token=hub.token).device_map
+    model = outsize.from_pretrained(NAME, token=hub.token)
+    assert_same(model.state_dict(), state)
+    assert hub.token not in repr((vars(model.config), vars(model.generation_config)))
+
+
+def test_an_unknown_revision_is_named(hub, tmp_path):
+    saved(tmp_path / "repo")
+    hub.push(tmp_path / "repo")
+    with pytest.raises(CheckpointError, match="absent"):
+        loaded(revision="absent")
+
+
+@pytest.mark.parametrize("first", [transformers.AutoModelForCausalLM.from_pretrained, outsize.from_pretrained])
+@pytest.mark.parametrize("by_argument", [True, False])
+def test_the_cache_is_shared_and_serves_offline(hub, tmp_path, monkeypatch, first, by_argument):
+    state = saved(tmp_path / "repo", max_shard_size="20KB")
+    hub.push(tmp_path / "repo")
+    first(NAME)
+    hub.requests.clear()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", not by_argument)
+    options = {"local_files_only": True} if by_argument else {}
+    assert outsize.plan(NAME, **options).device_map
+    assert_same(loaded(**options), state)
+    assert_same(transformers.AutoModelForCausalLM.from_pretrained(NAME, **options).state_dict(), state)
+    assert not hub.requests
+
+
+def test_offline_a_file_that_is_not_cached_is_said_to_be_so(hub, tmp_path, monkeypatch):
+    saved(tmp_path / "repo")
+    hub.push(tmp_path / "repo")
+    outsize.plan(NAME)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    for function in (outsize.plan, outsize.from_pretrained):
+        with pytest.raises(CheckpointError, match="cached files"):
+            function(NAME)
+
+
+def test_another_cache_is_filled_once_unless_forced(hub, tmp_path):
+    saved(tmp_path / "repo")
+    hub.push(tmp_path / "repo")
+    for force, downloads in ((False, 1), (False, 1), (True, 2)):
+        loaded(cache_dir=tmp_path / "own", force_download=force)
+        assert len(weight_files(hub)) == downloads
+    assert not (tmp_path / "shared cache").exists()
+
+
+def test_code_is_downloaded_and_run_only_when_it_is_trusted(hub, tmp_path):
+    state, folder = saved(tmp_path / "repo"), tmp_path / "repo"
+    (folder / "own.py").write_text("import transformers\nclass Own(transformers.LlamaForCausalLM): pass")
+    (folder / "custom_generate").mkdir()
+    (folder / "custom_generate" / "generate.py").write_text("def generate(model): return model.config.vocab_size")
+    settings = {"architectures": ["Own"], "auto_map": {"AutoModelForCausalLM": "own.Own"}}
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | settings))
+    hub.push(folder, "next")
+    with pytest.raises(CheckpointError, match="trust_remote_code=True"):
+        loaded(revision="next")
+    assert not any(name.endswith(".py") for name in hub.downloads)
+    model = outsize.from_pretrained(NAME, revision="next", trust_remote_code=True, device_map="disk")
+    assert type(model).__name__ == "Own" and offloaded(model) and model.generate() == 50
+    assert_same(model.state_dict(), state)
+
+
+def test_a_pipeline_downloads_what_it_uses_and_then_works_offline(hub, tmp_path):
+    plain, hub.token = stable_diffusion(), "made-up"
+    plain.save_pretrained(folder := tmp_path / "repo")
+    plain.unet.save_pretrained(folder / "unet", variant="other")
+    plain.vae.save_pretrained(folder / "vae", safe_serialization=False)
+    (folder / "all-in-one.safetensors").write_bytes(b"not needed")
+    hub.push(folder, "next")
+    options = {"revision": "next", "token": hub.token, "variant": "other", "device_map": "disk"}
+    options["text_encoder"] = plain.text_encoder.eval()
+    assert outsize.plan(NAME, **options).streamed_bytes and not weight_files(hub)
+    outsize.from_pretrained(NAME, **options)
+    assert weight_files(hub) == [
+        f"{name}/diffusion_pytorch_model{end}.safetensors" for name, end in (("unet", ".other"), ("vae", ""))
+    ]
+    hub.requests.clear()
+    assert_same(image_from(outsize.from_pretrained(NAME, local_files_only=True, **options)), image_from(plain))
+    assert not hub.requests
