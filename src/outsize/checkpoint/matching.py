@@ -11,6 +11,7 @@ from torch import nn
 from outsize.checkpoint.conversion import converted
 from outsize.checkpoint.folder import Checkpoint
 from outsize.checkpoint.layout import Layout
+from outsize.checkpoint.scales import require_scales
 from outsize.checkpoint.source import View, join
 from outsize.errors import CheckpointError
 
@@ -27,6 +28,7 @@ def match(model: nn.Module, checkpoint: Checkpoint, *, strict: bool) -> dict[int
     checkpoint, skipped = converted(model, *unwrapped(checkpoint, expected))
     present = _present(model, expected, checkpoint)
     _require_shapes(present, checkpoint)
+    require_scales(checkpoint, present.__contains__, "Build the model for FP8, with its scales under these names.")
     found = {id(tensor): _laid_out_like(tensor, checkpoint[name]) for name, tensor in present.items()}
 
     missing = [name for name, tensor in expected.items() if id(tensor) not in found]
