@@ -11,6 +11,7 @@ from outsize.planning.budget import MiB
 from outsize.planning.plan import Plan
 from outsize.planning.sizes import format_size
 from outsize.runtime.compiled import is_inside_graph
+from outsize.runtime.draft import Draft
 from outsize.runtime.meter import graphs_compiled, release_cached, stranded_bytes, used_bytes
 from outsize.runtime.residents import Residents
 from outsize.runtime.streamer import Streamer
@@ -30,11 +31,12 @@ class Ceiling:
     and they come back at the start of a call that leaves room for them.
     """
 
-    def __init__(self, plan: Plan, device: Device, residents: Residents, streamer: Streamer) -> None:
+    def __init__(self, plan: Plan, device: Device, residents: Residents, streamer: Streamer, draft: Draft) -> None:
         self._plan = plan
         self._device = device
         self._residents = residents
         self._streamer = streamer
+        self._draft = draft
         self._cache = streamer.caches[device]
         self._noise = _NOISE["cpu" if device == "cpu" else "gpu"]
         self._reserve = plan.budget.limits[device] - plan.committed(device)
@@ -44,7 +46,7 @@ class Ceiling:
         self._inherited = 0  # charged, though the call found it there: leftovers, or small gains of the program's
         self._tokens = self._carried = self._estimate = self._growth = self._charged = self._graphs = 0
         self._next_measurement = 0.0
-        self.peak = residents.nbytes
+        self.peak = residents.nbytes + draft.planned_bytes[device]
 
     def begin_call(self, need: Need, carried: int) -> None:
         tokens, estimate, certain = need
@@ -91,12 +93,14 @@ class Ceiling:
 
     @property
     def _held(self) -> int:
-        return self._residents.nbytes + self._streamer.allocated_bytes(self._device)
+        staging = self._streamer.allocated_bytes(self._device)
+        return self._residents.nbytes + staging + self._draft.held_bytes(self._device)
 
     @property
     def _allowed(self) -> int:
         cache, residents = self._cache, self._residents
-        return self._reserve + cache.planned - cache.capacity + residents.planned_bytes - residents.nbytes
+        vacated = cache.planned - cache.capacity + residents.planned_bytes - residents.nbytes
+        return self._reserve + vacated + self._draft.vacated_bytes(self._device)
 
     @property
     def _threshold(self) -> int:
@@ -115,7 +119,7 @@ class Ceiling:
         while charged + more > self._threshold and not is_inside_graph():
             if self._cache.capacity:
                 self._cache.resize(self._cache.capacity - (charged + more - self._allowed))
-            elif not self._residents.give_way(charged + more - self._allowed):
+            elif not (self._residents.give_way(charged + more - self._allowed) or self._draft.give_way(self._device)):
                 return
             release_cached(self._device)
             charged = self._measure()  # a GPU may have freed less than the weights' size

@@ -18,12 +18,14 @@ from outsize.planning.options import Tier
 from outsize.planning.plan import Plan
 from outsize.progress import byte_progress
 from outsize.runtime.ceiling import Ceiling
+from outsize.runtime.draft import Draft
 from outsize.runtime.lazy import LazyWeight
 from outsize.runtime.meter import carried_bytes
 from outsize.runtime.residency import Move, Mover, Tenant
 from outsize.runtime.residents import Residents
 from outsize.runtime.routing import Routing
 from outsize.runtime.streamer import Streamer
+from outsize.transfer.memory import return_free_pages
 from outsize.transfer.transfer import Traffic
 
 
@@ -35,6 +37,8 @@ class Stats:
     bytes_copied: int  # from the host to GPUs
     stall_seconds: float  # spent waiting for reads
     peak_bytes: dict[Device, int]  # weights, staging and calls, as far as measured
+    tokens_drafted: int = 0
+    tokens_accepted: int = 0  # of those drafted
 
 
 class _OpenCall(NamedTuple):
@@ -45,8 +49,9 @@ class _OpenCall(NamedTuple):
 class Runtime:
     """Nothing that this owns refers back to it or to the model, so deleting the model frees it all at once."""
 
-    def __init__(self, plan: Plan, tenants: Sequence[Tenant], spill: Spill) -> None:
+    def __init__(self, plan: Plan, tenants: Sequence[Tenant], spill: Spill, draft: Draft | None = None) -> None:
         self.plan = plan
+        self._draft = draft or Draft()
         self.tenants = tenants
         self.spill = spill
         self._streamer = Streamer(plan.staging)
@@ -62,7 +67,7 @@ class Runtime:
             own = [tenant for tenant in tenants if tenant.device == device]
             residents = Residents(device, own, plan.staging[device].ring, self._streamer, _weakly(self._relocate))
             self._residents.append(residents)
-            self._ceilings[device] = Ceiling(plan, device, residents, self._streamer)
+            self._ceilings[device] = Ceiling(plan, device, residents, self._streamer, self._draft)
             self._share_of_layers[device] = len(own) / len(tenants)
 
     def settle(self, tensors: Sequence[torch.Tensor]) -> None:
@@ -74,8 +79,17 @@ class Runtime:
         self._streamer.close()
         self._streamer.traffic = Traffic()
 
+    def build_draft(self) -> None:
+        """The last step of loading, since it may run the model."""
+        self._draft.build()
+        self._streamer.close()
+        self._streamer.traffic = Traffic()
+        return_free_pages()
+
     def retire(self) -> None:
         self._ceilings, self._residents = {}, []
+        self._draft.drop()
+        self._draft = Draft()
         self._streamer.retire()
 
     def keep(self, kept: set[Tenant], idle: set[Tenant]) -> None:
@@ -85,8 +99,8 @@ class Runtime:
                 residents.keep(kept, idle)
 
     def bytes_beside_residents(self) -> dict[Device, int]:
-        """The rings, and the weights that the host keeps for GPUs."""
-        sizes = {device: self._streamer.allocated_bytes(device) for device in self.plan.staging}
+        """The rings, the draft, and the weights that the host keeps for GPUs."""
+        sizes = {device: self._beside_residents(device) for device in self.plan.staging}
         sizes["cpu"] += sum(tenant.weight.nbytes for tenant in self.tenants if tenant.tier == "cpu" != tenant.device)
         return sizes
 
@@ -95,10 +109,11 @@ class Runtime:
         peaks = {
             device: self._ceilings[device].peak
             if device in self._ceilings
-            else resident + self._streamer.allocated_bytes(device) + self._guest_bytes * (device == "cpu")
+            else resident + self._beside_residents(device) + self._guest_bytes * (device == "cpu")
             for device, resident in self.plan.resident_bytes.items()
         }
-        return Stats(traffic.bytes_read, traffic.bytes_copied, traffic.stall_seconds, peaks)
+        guesses = self._draft.tokens_drafted, self._draft.tokens_accepted
+        return Stats(traffic.bytes_read, traffic.bytes_copied, traffic.stall_seconds, peaks, *guesses)
 
     def begin_call(self, args: Sequence[Any], kwargs: dict[str, Any], frame: FrameType) -> None:
         """The call lasts as long as `frame` runs."""
@@ -118,6 +133,9 @@ class Runtime:
             if self._calls.pop(threading.get_ident(), None):
                 for ceiling in self._ceilings.values():
                     ceiling.end_call()
+
+    def _beside_residents(self, device: Device) -> int:
+        return self._streamer.allocated_bytes(device) + self._draft.held_bytes(device)
 
     def make_room(self, device: Device, certain: int, likely: int) -> None:
         if self._calls and device in self._ceilings and self._ceilings[device].is_due(likely):
