@@ -34,8 +34,10 @@ _UNUSUAL_TOKENS = 2
 Forward = Callable[[torch.Tensor], torch.Tensor]
 
 
-def describe(model: nn.Module, weights: Sequence[Weight]) -> list[Weight]:
-    """The copies, each under the names of its original."""
+def describe(model: Any, weights: Sequence[Weight]) -> list[Weight]:
+    """The copies, each under the names of its original. A guess needs no vision tower, nor any other encoder."""
+    used = {*model.get_decoder().modules(), model.get_output_embeddings()}
+    weights = [w for w in weights if any(model.get_submodule(owner_of(name)) in used for name in w.names)]
     originals = [weight for weight in weights if _can_copy(model, weight)]
     share = sum(weight.nbytes for weight in originals) / sum(w.nbytes for w in weights if w.role is not Role.TABLE)
     if share < _LEAST_COPIED:

@@ -1,6 +1,7 @@
 """Has the ordinary `generate` speculate, in the calls where that gives the model's own result."""
 
 import copy
+import inspect
 import weakref
 from typing import Any
 
@@ -47,9 +48,10 @@ _drafts: "weakref.WeakKeyDictionary[Any, weakref.ref[Drafter]]" = weakref.WeakKe
 
 
 def require_support(model: Any) -> None:
-    is_usual = getattr(type(model), "_sample", None) in (GenerationMixin._sample, _sample)
-    if not is_usual or model.config.is_encoder_decoder or model.main_input_name != "input_ids":
+    if not _is_causal(model):
         reason = "is not a decoder-only language model of transformers"
+    elif not {"cache", "past_key_values"} & inspect.signature(model.forward).parameters.keys():
+        reason = "takes no cache of keys and values"
     elif getattr(model, "_is_stateful", False) or not _can_rewind(DynamicCache(config=model.config)):
         reason = "has a state that cannot be taken back after a wrong guess"
     else:
@@ -109,9 +111,17 @@ def _get_candidate_generator(model: Any, *args: Any, **kwargs: Any) -> Any:
     )
 
 
+def _is_causal(model: Any) -> bool:
+    """BERT and its kin can generate, yet look both ways unless told otherwise. A guess would change what precedes it."""
+    is_usual = getattr(type(model), "_sample", None) in (GenerationMixin._sample, _sample)
+    if not is_usual or model.config.is_encoder_decoder or model.main_input_name != "input_ids":
+        return False
+    return all(getattr(module, "is_decoder", True) for module in model.get_decoder().modules())
+
+
 def _is_plain_text(tokens: torch.Tensor, cache_argument: str, kwargs: dict[str, Any]) -> bool:
     """One sequence of tokens, from its start: transformers would feed a cache that is not empty the prompt again."""
-    given = {name for name, value in kwargs.items() if value is not None and value is not False}
+    given = {name for name, value in kwargs.items() if isinstance(value, torch.Tensor) or value}
     cache = kwargs[cache_argument]
     is_fresh = _can_rewind(cache) and not cache.offloading and not cache.get_seq_length()
     return len(tokens) == 1 and given <= {*_TEXT_ARGUMENTS, cache_argument} and kwargs["use_cache"] and is_fresh
