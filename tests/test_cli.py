@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from diffusers import UNet2DModel
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from typer.testing import CliRunner
 
@@ -321,6 +322,30 @@ def test_the_map_of_many_layers_fits_a_narrow_terminal(tmp_path):
 )
 def test_a_bad_option_gives_one_message(llama_folder, command, options, phrase):
     assert_refused(invoke(*command, llama_folder, *options), phrase)
+
+
+def test_plan_draws_a_model_that_generates_no_tokens(tmp_path):
+    UNet2DModel(block_out_channels=(32, 32, 32, 32), layers_per_block=1).save_pretrained(tmp_path)
+    screen = invoke("plan", tmp_path, *ON_DISK).stdout
+    assert "down_blocks" in screen and "per token" not in screen
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_quantize_writes_what_the_library_does_and_the_tokenizer(tmp_path, in_place):
+    folder, expected = save_model(tmp_path / "model", chat_template=CHAT_TEMPLATE), tmp_path / "expected"
+    ignored, out = ["lm_head", "model.layers.0.mlp.up_proj"], folder if in_place else tmp_path / "out"
+    outsize.save(outsize.quantize(outsize.from_pretrained(folder), "fp8-dynamic", ignore=ignored), expected)
+    wanted = {path.name: path.read_bytes() for path in (*folder.iterdir(), *expected.iterdir())}
+    result = invoke("quantize", folder, out, *ON_DISK, *(f"--ignore={name}" for name in ignored))
+    assert (result.exit_code, result.stdout) == (0, "")
+    assert {path.name: path.read_bytes() for path in out.iterdir()} == wanted
+    assert re.search(r"1.\d+MB of weights, from 5.\d+MB", result.stderr)
+
+
+@pytest.mark.parametrize("option", ["--scheme", "--ignore", "--max-shard-size"])
+def test_quantize_writes_nothing_after_a_bad_option(llama_folder, tmp_path, option):
+    assert_refused(invoke("quantize", llama_folder, tmp_path / "out", option, "nonsense"), "nonsense")
+    assert not (tmp_path / "out").exists()
 
 
 def test_an_unforeseen_error_has_a_traceback_only_when_asked(llama_folder, monkeypatch):

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 import outsize
+from outsize.checkpoint.folder import open_checkpoint
 from outsize.cli.companions import copy_files, find_companions
 from outsize.cli.forecast import forecast
 from outsize.cli.options import DeviceMap, Dtype, MaxMemory, Model, Reserve, Revision, Verbose, loading_options
@@ -121,15 +122,18 @@ def quantize(
 ) -> None:
     """Write a quantized copy of a model, with its tokenizer, inside the budget."""
     with reporting(verbose):
+        from outsize.integrations.fp8 import Scheme
+
+        Scheme(scheme)  # what is wrong with the options should be known before a long download
         out, shard_bytes = out.expanduser(), parse_size(max_shard_size, "--max-shard-size")
         options = loading_options(max_memory, device_map, reserve, dtype, revision, offload_dir=offload_dir)
         loaded = outsize.from_pretrained(model, **options)
-        companions = find_companions(loaded.name_or_path, revision)
-        before = _weight_bytes(loaded)
         outsize.quantize(loaded, scheme, **({"ignore": ignore} if ignore else {}))
+        companions = find_companions(model, revision)
+        before = sum(weight.nbytes for weight in loaded.parameters())
         outsize.save(loaded, out, max_shard_size=shard_bytes)
         copy_files(companions, out)
-        print_note(f"Wrote {out}: {format_size(_weight_bytes(loaded))} of weights, from {format_size(before)}.")
+        print_note(f"Wrote {out}: {format_size(_weight_bytes(out))} of weights, from {format_size(before)}.")
 
 
 def _parse_rate(text: str, option: str) -> int:
@@ -138,5 +142,5 @@ def _parse_rate(text: str, option: str) -> int:
     raise outsize.OutsizeError(f'{option} is zero. Write a rate such as "7GB/s".')
 
 
-def _weight_bytes(model: Any) -> int:
-    return sum(weight.nbytes for weight in model.parameters())
+def _weight_bytes(folder: Path) -> int:
+    return sum(view.source.nbytes for view in open_checkpoint(folder).values())

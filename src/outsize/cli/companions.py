@@ -13,7 +13,7 @@ _PATTERNS = [
 
 def find_companions(name: str, revision: str | None) -> dict[Path, Path]:
     """Each file, by its path inside the model's folder."""
-    folder = Path(name)
+    folder = Path(name).expanduser()
     if not folder.is_dir():
         folder = Path(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=_PATTERNS))
     return {path.relative_to(folder): path for pattern in _PATTERNS for path in folder.glob(pattern) if path.is_file()}

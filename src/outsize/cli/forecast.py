@@ -9,6 +9,7 @@ import outsize
 from outsize import speed
 from outsize.accelerator import Device, gpu_count
 from outsize.api import parse_dtype
+from outsize.integrations.pretrained import build
 from outsize.planning.host_memory import available_host_memory
 from outsize.planning.options import Placement
 from outsize.planning.plan import Plan
@@ -33,7 +34,7 @@ class Forecast:
     given: Mapping[str, float]
     measured: Mapping[str, float]
     missing: list[str]
-    times: Times | None  # None while a speed is missing
+    times: Times | None  # None while a speed is missing, and for a model that generates no tokens
 
     @property
     def weight_bytes(self) -> int:
@@ -66,21 +67,21 @@ class Forecast:
 
 
 def forecast(name: str, options: dict[str, Any], prompt: Step, given: Mapping[str, float], *, probe: bool) -> Forecast:
-    from outsize.integrations.transformers import build
-
     placement = {key: value for key, value in options.items() if key in Placement.__annotations__}
     with waiting("Reading the model's shapes"):
         model = build(
             name, None, parse_dtype(options.get("dtype")), {"revision": options.get("revision")}, download=False
         )
-        plan, usage = outsize.plan(model, probe=probe, **placement), speed.usage_of(model)
+        plan = outsize.plan(model, probe=probe, **placement)
+    if not hasattr(model, "generate"):
+        return Forecast(name, plan, prompt, given, {}, [], None)
     probes = {key: measure for key, measure in _probes(model, plan, given).items() if key not in given}
     with waiting("Measuring this machine"):
         measured = {key: measure() for key, measure in probes.items() if measure}
     if missing := [key for key in probes if key not in measured]:
         return Forecast(name, plan, prompt, given, measured, missing, None)
 
-    time_for = partial(predict, plan, Speeds(**given, **measured), usage=usage)
+    time_for = partial(predict, plan, Speeds(**given, **measured), usage=speed.usage_of(model))
     token = Step(prompt.batch, 1, prompt.new_tokens)
     times = Times(
         token=time_for(token, page_cache=_page_cache_beside(plan) if probe else 0),

@@ -58,9 +58,12 @@ def _budgets(forecast: Forecast, width: int, ascii_only: bool) -> Iterator[Rende
 
 def _times(forecast: Forecast) -> Iterator[RenderableType]:
     times, prompt = forecast.times, forecast.prompt
-    if times is None:
+    if forecast.missing:
         options = " and ".join(f"--{name}-speed" for name in forecast.missing)
         yield Text(f"This machine has no such GPU to measure. Give {options}.")
+        return
+    if times is None:
+        yield Text("Only that of a model that generates tokens is predicted.")
         return
     table = Table.grid(padding=(0, 1))
     table.add_column(justify="right", no_wrap=True, style="bold")
