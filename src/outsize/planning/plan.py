@@ -90,6 +90,10 @@ class Plan:
             sizes[tier] += weight.nbytes
         return sizes
 
+    @property
+    def _caches(self) -> Counter[Device]:
+        return Counter({device: staging.cache for device, staging in self.staging.items()})
+
     def committed(self, device: Device) -> int:
         """All that the plan puts on a device, short of the reserve."""
         weights = sum(footprint(weight.nbytes, device) for weight, _, tier in self.assignments if tier == device)
@@ -99,12 +103,14 @@ class Plan:
         counts = Counter(tier for _, _, tier in self.assignments)
         rows = [("tier", "tensors", "weights", "staging", "reserve", "budget")]
         for device, resident in self.resident_bytes.items():
-            staging = self.staging.get(device, Staging()).total + overhead(device)
+            staging = self.staging.get(device, Staging()).total + overhead(device) - self._caches[device]
             sizes = resident, staging, self.reserve.get(device, 0), self.budget.limits[device]
             rows.append(("cpu" if device == "cpu" else f"gpu {device}", str(counts[device]), *map(format_size, sizes)))  # type: ignore[arg-type]
         rows.append(("disk", str(counts["disk"]), format_size(self._bytes_by_tier["disk"]), "", "", ""))
         table = [f"{tier:<6}{''.join(f'{cell:>10}' for cell in cells)}".rstrip() for tier, *cells in rows]
         total = format_size(self._bytes_by_tier.total())
+        if cached := self._caches.total():
+            table.append(f"Another {format_size(cached)} of the budget caches the experts that are used most.")
         if self.streamed_bytes:
             return "\n".join([*table, f"{format_size(self.streamed_bytes)} of {total} is streamed."])
         return "\n".join([*table, f"All {total} fits: nothing is streamed."])

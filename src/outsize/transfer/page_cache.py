@@ -20,7 +20,9 @@ _random = random.Random()  # not the global generator, which belongs to the user
 libc.mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_int64
 libc.mmap.restype = ctypes.c_void_p
 libc.munmap.argtypes = ctypes.c_void_p, ctypes.c_size_t
-libc.mincore.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p
+# This one keeps the interpreter lock, which takes far longer to get back from the readers than the call does.
+_mincore = ctypes.PyDLL(None).mincore
+_mincore.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p
 
 
 class Mapping:
@@ -43,7 +45,7 @@ class Mapping:
 
     def has_page(self, offset: int) -> bool:
         state = ctypes.create_string_buffer(1)
-        return libc.mincore((self._address + offset) & -mmap.PAGESIZE, 1, state) == 0 and bool(state.raw[0] & 1)
+        return _mincore((self._address + offset) & -mmap.PAGESIZE, 1, state) == 0 and bool(state.raw[0] & 1)
 
     def advise(self, offset: int, nbytes: int, advice: int) -> bool:
         """Covers whole huge pages, as the kernel does when it maps them."""
