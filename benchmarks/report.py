@@ -14,6 +14,7 @@ OWNERS = {
     "loaded": "fully loaded",
     "accelerate": "Accelerate",
     "groups": "group offloading",
+    "sequential": "sequential offloading",
     "llamacpp": "llama.cpp",
     "outsize": "Outsize",
     "loaded_compiled": "fully loaded, compiled",

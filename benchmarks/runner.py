@@ -12,8 +12,9 @@ from .report import collect, log
 
 
 class Runner:
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, worker: str = "worker:run") -> None:
         self.options = options
+        self.worker = worker
         self._done: dict[tuple[Job, int], Result] = {}  # Cases that share a job share its process.
 
     def run(self, case: Case) -> list[Result]:
@@ -37,7 +38,7 @@ class Runner:
             if job.contender == "outsize":  # A disk's speed drifts, so it is measured beside the turn that it judges.
                 yield _disk_limit(files)
         with tempfile.TemporaryDirectory(dir=self.options.scratch) as offload_folder:
-            yield from isolated(job.contender, "worker:run", job, Path(offload_folder), timeout=self.options.timeout)
+            yield from isolated(job.contender, self.worker, job, Path(offload_folder), timeout=self.options.timeout)
 
 
 def _disk_limit(files: list[Path]) -> Result:

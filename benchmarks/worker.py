@@ -22,7 +22,7 @@ def run(job: Job, offload_folder: Path) -> Iterator[Result]:
     transformers.logging.disable_progress_bar()
     contender = CONTENDERS[job.contender](job, offload_folder)
     if job.device != "cpu":
-        _start_cuda(job.device)
+        start_cuda(job.device)
     baseline = psutil.Process().memory_info().rss
 
     start = time.perf_counter()
@@ -37,7 +37,7 @@ def run(job: Job, offload_folder: Path) -> Iterator[Result]:
     for workload in job.workloads:
         timer = StepTimer(cold_files, functools.partial(contender.counters, model))
         timer.run(model, workload, job.device)
-        measured = timer.steady_step(workload) | _peaks(job, baseline)
+        measured = timer.steady_step(workload) | peaks_since(job, baseline)
         name = f"{job.contender}.{workload.name}"
         figures = {f"{name}_{what}": value for what, value in measured.items()}
         if workload is job.workloads[0]:
@@ -47,7 +47,7 @@ def run(job: Job, offload_folder: Path) -> Iterator[Result]:
         yield Result(figures, {name: timer.tokens})
 
 
-def _start_cuda(device: Device) -> None:
+def start_cuda(device: Device) -> None:
     """The context and the kernel libraries are the same cost for every contender, in time and in RAM."""
     sample = torch.ones(1, 8, 128, 128, dtype=torch.bfloat16, device=device)
     torch.nn.functional.linear(sample, sample[0, 0])
@@ -55,7 +55,7 @@ def _start_cuda(device: Device) -> None:
     torch.cuda.synchronize(device)
 
 
-def _peaks(job: Job, baseline: int) -> Figures:
+def peaks_since(job: Job, baseline: int) -> Figures:
     """Since the process started, so loading counts."""
     peaks: Figures = {"host_bytes": peak_rss() - baseline}
     if job.device != "cpu":
