@@ -1,0 +1,235 @@
+"""`quantize`, beside compressed-tensors' own work on the fully loaded model, and saving what is quantized."""
+
+import copy
+import gc
+import importlib.util
+import json
+
+import pytest
+import torch
+import transformers
+from models import assert_same, is_plain, offloaded
+from test_quantized_checkpoints import quantize as make_quantized
+from test_saving import assert_same_weights, names_in, peak_growth, stored
+from test_transformers import generated, saved
+
+import outsize
+
+library = pytest.importorskip("compressed_tensors")
+TOKENS = torch.tensor([[5, 6, 7], [8, 9, 10]])
+
+
+def compressed_by_the_library(model, ignore=("lm_head",)):
+    from compressed_tensors.quantization import apply_quantization_config
+    from compressed_tensors.quantization.utils import calculate_qparams
+
+    config = library.QuantizationConfig(config_groups={"FP8_DYNAMIC": ["Linear"]}, ignore=list(ignore))
+    apply_quantization_config(model, config, show_progress=False)
+    for module in model.modules():
+        if scheme := getattr(module, "quantization_scheme", None):
+            extremes = module.weight.data.aminmax(dim=1, keepdim=True)
+            module.weight_scale.data, module.weight_zero_point.data = calculate_qparams(*extremes, scheme.weights)
+    compressor = library.ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    return compressor
+
+
+def saved_by_the_library(source, folder):
+    model = transformers.AutoModelForCausalLM.from_pretrained(source)
+    compressor = compressed_by_the_library(model)
+    model.save_pretrained(folder)
+    compressor.update_config(folder)
+
+
+def settings_in(folder):
+    settings = json.loads((folder / "config.json").read_text())["quantization_config"]
+    return {key: settings[key] for key in ("quant_method", "format", "quantization_status", "ignore", "config_groups")}
+
+
+def nbytes(folder):
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
+def test_the_result_is_the_librarys_own_and_the_live_model_is_the_saved_one(tmp_path, target, placement):
+    model_class = saved(tmp_path / "source")
+    saved_by_the_library(tmp_path / "source", tmp_path / "plain")
+    model = outsize.from_pretrained(tmp_path / "source", **placement)
+    assert outsize.quantize(model, "fp8-dynamic") is model and offloaded(model)
+    model.save_pretrained(tmp_path / "ours")
+    assert_same_weights(stored(tmp_path / "ours"), stored(tmp_path / "plain"))
+    assert settings_in(tmp_path / "ours") == settings_in(tmp_path / "plain")
+    assert nbytes(tmp_path / "ours") < 0.56 * nbytes(tmp_path / "source")
+
+    plain, tokens = model_class.from_pretrained(tmp_path / "ours"), TOKENS.to(target.device)
+    expected = generated(outsize.from_pretrained(tmp_path / "ours", device_map=target.key), tokens)
+    assert_same(generated(model, tokens), expected)
+    if not target.is_gpu:
+        assert_same(generated(plain, tokens), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_a_model_that_fits_stays_plain_and_is_saved_quantized(tmp_path, dtype):
+    model_class = saved(tmp_path / "source", dtype=dtype)
+    saved_by_the_library(tmp_path / "source", tmp_path / "plain")
+    model = outsize.from_pretrained(tmp_path / "source", device_map="cpu", offload_dir=tmp_path / "offload")
+    outsize.quantize(model, "FP8_DYNAMIC")
+    assert is_plain(model, torch.device("cpu")) and not (tmp_path / "cache").exists()
+    copy.deepcopy(model).save_pretrained(tmp_path / "ours")
+    assert_same_weights(stored(tmp_path / "ours"), stored(tmp_path / "plain"))
+    assert_same(generated(model, TOKENS), generated(model_class.from_pretrained(tmp_path / "plain"), TOKENS))
+
+
+def test_weights_are_streamed_in_their_small_form_and_their_files_go_with_the_model(tmp_path):
+    saved(tmp_path / "source")
+    model = outsize.from_pretrained(tmp_path / "source", device_map="disk", offload_dir=tmp_path / "offload")
+    outsize.quantize(model, "fp8-dynamic")
+    assert nbytes(tmp_path / "offload") < 0.5 * nbytes(tmp_path / "source")
+    with torch.no_grad():
+        for _ in range(4):
+            model(TOKENS)
+    assert outsize.stats(model).bytes_read < 4 * 0.75 * nbytes(tmp_path / "source")
+    del model
+    gc.collect()  # the library's modules refer to themselves
+    assert not names_in(tmp_path / "offload")
+
+
+@pytest.mark.parametrize("ignore", [(), ("re:.*layers.1.mlp.experts", "model.layers.2", "lm_head")])
+def test_fused_experts_are_quantized_and_stored_one_by_one(tmp_path, ignore):
+    model_class = saved(tmp_path / "source", "MixtralForCausalLM")
+    model = outsize.quantize(
+        outsize.from_pretrained(tmp_path / "source", device_map="disk"), "fp8-dynamic", ignore=ignore
+    )
+    outsize.save(model, tmp_path / "out")
+    source, result = stored(tmp_path / "source"), stored(tmp_path / "out")
+    name = "model.layers.0.block_sparse_moe.experts.3.w3."
+    expert = torch.nn.Sequential(torch.nn.Linear(192, 96, bias=False, dtype=torch.bfloat16))
+    expert[0].weight.data = source[name + "weight"]
+    compressed_by_the_library(expert, ())
+    assert_same_weights({key: result[name + key] for key in ("weight", "weight_scale")}, expert[0].state_dict())
+    for key in ("model.layers.1.block_sparse_moe.experts.0.w2", "model.layers.2.self_attn.q_proj", "lm_head"):
+        assert (
+            (result[f"{key}.weight"].itemsize == 2) == bool(ignore) == (key in settings_in(tmp_path / "out")["ignore"])
+        )
+    assert_same(generated(model_class.from_pretrained(tmp_path / "out"), TOKENS), generated(model, TOKENS))
+    reloaded = outsize.from_pretrained(tmp_path / "out", device_map="disk")
+    assert_same(generated(reloaded, TOKENS), generated(model, TOKENS))
+    reloaded.save_pretrained(tmp_path / "again")
+    assert_same_weights(stored(tmp_path / "again"), result)
+
+
+def test_a_head_that_is_tied_to_the_embedding_is_left_out(tmp_path):
+    saved(tmp_path)
+    model = outsize.quantize(outsize.from_pretrained(tmp_path, device_map="disk"), "fp8-dynamic", ignore=())
+    model.save_pretrained(tmp_path)
+    assert model.lm_head.weight is model.model.embed_tokens.weight and settings_in(tmp_path)["ignore"] == ["lm_head"]
+
+
+@pytest.mark.parametrize(
+    ("scheme", "name"),
+    [("int8", "LlamaForCausalLM"), ("int4", "MixtralForCausalLM"), ("fp8-block", "LlamaForCausalLM")],
+)
+@pytest.mark.parametrize("device_map", ["disk", "cpu"])
+def test_a_compressed_checkpoint_is_saved_with_the_codes_that_it_came_with(tmp_path, scheme, name, device_map):
+    model_class = saved(tmp_path, name)
+    make_quantized(tmp_path, scheme)
+    expected = {key: tensor.clone() for key, tensor in stored(tmp_path).items()}
+    model = outsize.from_pretrained(tmp_path, device_map=device_map)
+    model.model.norm.weight.data.mul_(2)
+    expected["model.norm.weight"] *= 2
+    for _ in range(2):
+        model.save_pretrained(tmp_path)
+    assert_same_weights(stored(tmp_path), expected)
+    assert_same(generated(model_class.from_pretrained(tmp_path), TOKENS), generated(model, TOKENS))
+
+
+@pytest.mark.parametrize("name", ["LlamaForCausalLM", "MixtralForCausalLM"])
+def test_block_fp8_that_transformers_has_decoded_is_saved_dense(tmp_path, name):
+    model_class = saved(tmp_path, name)
+    make_quantized(tmp_path, "fp8")
+    model = outsize.from_pretrained(tmp_path, device_map="disk")
+    model.save_pretrained(tmp_path)
+    assert "quantization_config" not in json.loads((tmp_path / "config.json").read_text())
+    assert_same(generated(model_class.from_pretrained(tmp_path), TOKENS), generated(model, TOKENS))
+
+
+@pytest.mark.parametrize("device_map", ["disk", "cpu"])
+def test_an_edit_to_a_quantized_weight_is_never_dropped(tmp_path, device_map):
+    model_class = saved(tmp_path / "source")
+    make_quantized(tmp_path / "source", "int4")
+    model = outsize.from_pretrained(tmp_path / "source", device_map=device_map)
+    model.model.layers[1].mlp.up_proj.weight.data[7, 7] = 3
+    for part, message in ((model, "layers.1.mlp.up_proj.weight' has changed"), (model.model, "the whole model")):
+        with pytest.raises(outsize.CheckpointError, match=message):
+            outsize.save(part, tmp_path / "out")
+    outsize.quantize(model, "fp8-dynamic").save_pretrained(tmp_path / "out")
+    reloaded = model_class.from_pretrained(tmp_path / "out")
+    assert_same(generated(reloaded, TOKENS), generated(model, TOKENS))
+    assert reloaded.model.layers[1].mlp.up_proj.weight[7, 7].item() == pytest.approx(3, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "ignore", "message"),
+    [
+        ("int2", (), "Choose from 'fp8-dynamic'"),
+        ("fp8-dynamic", "model.layer.0", "nearest: 'model.layers.0'"),
+        ("fp8-dynamic", "Linear", "no nn.Linear"),
+        ("fp8-dynamic", (), "Pass another offload_dir"),
+    ],
+)
+def test_a_refused_call_leaves_the_model_as_it_was(tmp_path, scheme, ignore, message):
+    saved(tmp_path)
+    make_quantized(tmp_path, "int8")
+    model = outsize.from_pretrained(tmp_path, device_map="disk", offload_dir=tmp_path / "config.json" / "offload")
+    expected = generated(model, TOKENS)
+    with pytest.raises(outsize.OutsizeError, match=message):
+        outsize.quantize(model, scheme, ignore=ignore)
+    assert_same(generated(model, TOKENS), expected)
+    model.save_pretrained(tmp_path / "out")
+    assert_same_weights(stored(tmp_path / "out"), stored(tmp_path))
+
+
+def test_only_a_whole_transformers_model_can_be_quantized(tmp_path):
+    saved(tmp_path)
+    with pytest.raises(outsize.OutsizeError, match="part of another model"):
+        outsize.quantize(outsize.from_pretrained(tmp_path, device_map="disk").model, "fp8-dynamic")
+    with pytest.raises(outsize.OutsizeError, match="for transformers models"):
+        outsize.quantize(torch.nn.Linear(4, 4), "fp8-dynamic")
+
+
+def test_quantizing_running_and_saving_keep_to_the_budget(tmp_path):
+    config = transformers.LlamaConfig(
+        vocab_size=600, hidden_size=1024, intermediate_size=8192, num_hidden_layers=2, num_attention_heads=8
+    )
+    with torch.device("meta"):
+        model = transformers.LlamaForCausalLM(config)
+    model.bfloat16().to_empty(device="cpu").save_pretrained(tmp_path / "large")
+    saved(tmp_path / "small")
+    script = """
+import sys, torch, outsize
+def job(name):
+    model = outsize.from_pretrained(f"{sys.argv[1]}/{name}", max_memory="50MB", reserve="10MB")
+    with torch.no_grad():
+        outsize.quantize(model, "fp8-dynamic")(torch.tensor([[5, 6]]))
+    model.save_pretrained(f"{sys.argv[1]}/{name}")
+"""
+    assert peak_growth(script, tmp_path) <= 50_000_000 * 1.05
+
+
+def test_the_steps_of_llm_compressors_oneshot_leave_weights_offloaded(tmp_path):
+    """llm-compressor itself needs an older transformers than the tests use."""
+    from compressed_tensors.offload import from_accelerate, to_accelerate
+
+    saved(tmp_path / "source")
+    saved_by_the_library(tmp_path / "source", tmp_path / "plain")
+    model = outsize.from_pretrained(tmp_path / "source", max_memory=2_000_000, reserve=100_000)
+    before = offloaded(model)
+    importlib.util.find_spec("llmcompressor")  # the first step of its import
+    from_accelerate(model)
+    compressor = compressed_by_the_library(model)
+    to_accelerate(model)
+    model.save_pretrained(tmp_path / "ours")
+    compressor.update_config(tmp_path / "ours")
+    from_accelerate(model)
+    assert_same_weights(stored(tmp_path / "ours"), stored(tmp_path / "plain"))
+    assert_same(generated(model, TOKENS), generated(type(model).from_pretrained(tmp_path / "ours"), TOKENS))
+    assert set(offloaded(model)) == set(before)
