@@ -11,6 +11,7 @@ from typing import Any
 
 import huggingface_hub
 from huggingface_hub.errors import EntryNotFoundError, HFValidationError
+from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
 from outsize.checkpoint.file import WeightFile
 from outsize.checkpoint.folder import Checkpoint, open_checkpoint, read_index, require_inside_folder
@@ -50,7 +51,7 @@ class Repository:
                 f"{str(path)!r} is a file. Pass its folder, or use outsize.load for a model of your own."
             )
         try:
-            huggingface_hub.utils.validate_repo_id(os.fspath(name_or_dir))  # type: ignore[attr-defined]
+            validate_repo_id(os.fspath(name_or_dir))
         except HFValidationError:
             raise CheckpointError(f"{str(path)!r} is neither a folder nor the name of a model on the Hub.") from None
         return Repository(os.fspath(name_or_dir), arguments, use_safetensors)._pinned()
