@@ -1,5 +1,6 @@
 """Runs a function as the ranks of a job: real processes, forked so that they need not import torch again."""
 
+import datetime
 import gc
 import multiprocessing
 import os
@@ -10,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 
 _CONTEXT = multiprocessing.get_context("fork")
 _SECONDS = 100
@@ -57,6 +59,18 @@ def run_ranks(count, function, *, torchrun=True):
     failures = [f"rank {number}: {failure}" for number, (failure, _) in enumerate(outcomes) if failure]
     assert not failures, "\n".join(failures)
     return [result for _, result in outcomes]
+
+
+def in_group(count, folder, function, *, torchrun=False):
+    """The same, in a gloo group on the loopback interface."""
+
+    def joined(rank):
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        store, timeout = dist.FileStore(str(folder / "rendezvous"), count), datetime.timedelta(seconds=_SECONDS // 2)
+        dist.init_process_group("gloo", store=store, rank=rank.number, world_size=count, timeout=timeout)
+        return function(rank)
+
+    return run_ranks(count, joined, torchrun=torchrun)
 
 
 def _outcome(pipe):

@@ -20,9 +20,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from outsize.errors import RankError
+from outsize.transfer.memory import libc
 
 POLL_SECONDS = 0.01
 _LONGEST_WAIT_SECONDS = 300
+_CLOSE_ON_EXEC = 1
 
 
 class Notice:
@@ -43,27 +45,33 @@ class Board:
     """See Note [Notices]."""
 
     def __init__(self, job: str) -> None:
-        self._prefix = f"outsize-{os.geteuid()}-{hashlib.sha256(job.encode()).hexdigest()[:16]}"
+        self._prefix = f"outsize-{os.geteuid()}-{hashlib.sha256(job.encode()).hexdigest()[:12]}"
 
     def create(self, topic: str, content: bytes = b"") -> Notice:
-        notice = Notice(os.memfd_create(f"{self._prefix}-{topic}"), topic, os.getpid())
+        # Python that was built for an old C library, as conda's and uv's are, has no `os.memfd_create`.
+        if (descriptor := libc.memfd_create(f"{self._prefix}-{topic}".encode(), _CLOSE_ON_EXEC)) < 0:
+            raise RankError("The ranks on this machine cannot share memory, since memfd_create has failed.")
+        notice = Notice(descriptor, topic, os.getpid())
         os.fchmod(notice.descriptor, 0o600)
         os.write(notice.descriptor, content)
         return notice
 
-    def post(self, notice: Notice) -> None:
+    def post(self, notice: Notice, nbytes: int = 0) -> None:
         """Says that this process holds it."""
-        address = f"{self._prefix}-{notice.topic}-{os.getpid()}-{notice.descriptor}-{os.urandom(4).hex()}"
+        address = f"{self._prefix}-{notice.topic}-{os.getpid()}-{notice.descriptor}-{nbytes:x}-{os.urandom(3).hex()}"
         notice.socket = socket.socket(socket.AF_UNIX)
         weakref.finalize(notice, notice.socket.close)
         notice.socket.bind(f"\0{address}")
 
     def find(self, kind: str) -> list[Notice]:
         """What is posted under topics that start with `kind`, by this process too."""
-        names = Path("/proc/net/unix").read_text(errors="replace")
-        pattern = rf" @{self._prefix}-({kind}\w*)-([0-9]+)-([0-9]+)-\w+$"
-        found = (self._open(*parts) for parts in re.findall(pattern, names, re.MULTILINE))
+        found = (self._open(topic, process, descriptor) for topic, process, descriptor, _ in self._names(kind))
         return [notice for notice in found if notice]
+
+    def bytes_out_of_reach(self, topic: str) -> int:
+        """What is posted by ranks that this one may not look into, such as those in a container of their own."""
+        hidden = (nbytes for _, process, number, nbytes in self._names(topic) if not self._open(topic, process, number))
+        return sum(int(nbytes, 16) for nbytes in hidden)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -78,6 +86,10 @@ class Board:
                     )
                 time.sleep(POLL_SECONDS)
             yield
+
+    def _names(self, kind: str) -> list[tuple[str, str, str, str]]:
+        pattern = rf" @{self._prefix}-({kind}\w*)-([0-9]+)-([0-9]+)-([0-9a-f]+)-\w+$"
+        return re.findall(pattern, Path("/proc/net/unix").read_text(errors="replace"), re.MULTILINE)
 
     def _open(self, topic: str, process: str, descriptor: str) -> Notice | None:
         with suppress(OSError):  # the process has ended, or is another user's

@@ -2,22 +2,26 @@
 
 import sys
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache, partial, wraps
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
 from outsize.distributed.relay import Channel, Override, counting_writes
 
+_CHANNEL = "_outsize_channel"
+
 
 def coordinate(model: nn.Module, channel: Channel) -> None:
-    _Entry(model, "_call_impl", channel)  # around the hooks too, since the memory ceiling may refuse a call from one
+    vars(model)[_CHANNEL] = channel
+    _Call(model, "_call_impl", channel)  # around the hooks too, since the memory ceiling may refuse a call from one
     if hasattr(model, "_get_stopping_criteria"):
-        _Entry(model, "generate", channel)
         _Stopping(model, "_get_stopping_criteria", channel)
+        _wrap_generate(type(model))
 
 
 def captured_outputs() -> Any:
@@ -26,20 +30,37 @@ def captured_outputs() -> Any:
     return capturing and capturing._active_collector.get()
 
 
-class _Entry(Override):
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+class _Call(Override):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        with self.channel.team.together("running the model") as is_outermost, counting_writes():
-            self.channel.team.step(f"calling the model with {_summary((args, sorted(kwargs.items())))}")
-            if not is_outermost:
-                return self._original(*args, **kwargs)
-            args, kwargs = tree_map_only(torch.Tensor, _writable, (args, kwargs))
-            with _random_as_first_rank(self.channel):
-                return self._original(*args, **kwargs)
+        return _enter(self.channel, self._original, args, kwargs)
 
 
-def _writable(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.clone() if tensor.is_inference() else tensor
+@cache
+def _wrap_generate(kind: Any) -> None:
+    """On the class, since `load(...).generate` must keep its model alive. For other models it only passes on."""
+    original = kind.generate
+
+    @wraps(original)
+    def generate(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        channel = vars(model).get(_CHANNEL)
+        return _enter(channel, partial(original, model), args, kwargs) if channel else original(model, *args, **kwargs)
+
+    kind.generate = generate
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _enter(channel: Channel, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    with channel.team.together("running the model") as is_outermost, counting_writes():
+        channel.team.step(f"calling the model with {_summary((args, sorted(kwargs.items())))}")
+        if not is_outermost:
+            return function(*args, **kwargs)
+        args, kwargs = map(_writable, args), {name: _writable(value) for name, value in kwargs.items()}
+        with _random_as_first_rank(channel):
+            return function(*args, **kwargs)
+
+
+def _writable(value: Any) -> Any:
+    return value.clone() if isinstance(value, torch.Tensor) and value.is_inference() else value
 
 
 def _summary(inputs: Any) -> str:
@@ -49,7 +70,7 @@ def _summary(inputs: Any) -> str:
     for tensor in tensors:
         if not (tensor.is_floating_point() or tensor.is_complex()):
             checksum = zlib.crc32(tensor.cpu().numpy().tobytes(), checksum)
-    return f"inputs of shapes {[list(tensor.shape) for tensor in tensors]} and checksum {checksum:08x}"
+    return f"tensors of shapes {[list(tensor.shape) for tensor in tensors]} and checksum {checksum:08x}"
 
 
 @contextmanager
@@ -72,9 +93,9 @@ class _Stopping(Override):
         criteria, team = self._original(*args, **kwargs), self.channel.team
 
         class Agreed(type(criteria)):  # type: ignore[misc]
-            def __call__(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-                is_done = super().__call__(*args, **kwargs)
-                if not any(team.step("deciding whether to stop", int(is_done.any()))):
+            def __call__(self, input_ids: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+                is_done = super().__call__(input_ids, *args, **kwargs)
+                if not any(team.step(f"generating, and has {_summary(input_ids)}", int(is_done.any()))):
                     return is_done
                 return torch.tensor(team.gather("stopping", is_done.tolist())).any(0).to(is_done.device)
 

@@ -28,7 +28,7 @@ def describe(recipe: View, dtype: torch.dtype) -> str | None:
 
 
 def digest(texts: Iterable[str]) -> str:
-    return hashlib.sha256("\n".join(texts).encode()).hexdigest()[:32]
+    return hashlib.sha256("\n".join(texts).encode()).hexdigest()[:24]
 
 
 def _text(value: Any) -> str:

@@ -1,6 +1,8 @@
 """Plans a model for one of the ranks that divide a machine's memory."""
 
 import os
+import sys
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -21,6 +23,7 @@ from outsize.planning.inventory import Role, Weight
 from outsize.planning.options import Options
 from outsize.planning.plan import Plan
 from outsize.runtime.residency import Seat
+from outsize.transfer.memory import shared_bytes
 
 _WEIGHTS = "weights"
 
@@ -75,29 +78,44 @@ def fair_budget(options: Options, held: Mapping[Device, int], known_ranks: int =
 def negotiate(request: Request, recipes: Iterable[tuple[View | None, torch.dtype]]) -> tuple[Plan, dict[int, Seat]]:
     """The plan, and by their index the weights that come from the machine's one copy."""
     launch = current_launch()
-    texts = _describe(request.weights, recipes) if launch.ranks > 1 else {}
+    texts = _describe(request.weights, recipes) if launch.ranks > 1 and sys.platform == "linux" else {}
     if not texts:
-        return request.plan_within(request.weights, fair_budget(request.options, request.held)), {}
+        return _plan_unshared(request), {}
     topic = _WEIGHTS + digest(f"{index} {text}" for index, text in texts.items())
     gpus, board = _gpu_pools(launch, request.options), Board(launch.job)
     with board.locked():
-        notices = board.find(_WEIGHTS)
-        rivals = _rivals(notices, topic)
-        same = next((notice for notice in notices if notice.topic == topic), None)
-        free = available_host_memory() - sum(map(unfilled_bytes, _distinct(notices)))
-        taken = sum(map(claimed_bytes, [*rivals, same] if same else rivals))
-        store = Store(same or board.create(topic), max(texts) + 1, free + taken)
-        # Earlier ranks have taken from what the first one saw. This one needs only its own part to be there still.
-        host = Pool(min(store.free, taken + launch.ranks * max(free, 0)), launch.ranks)
+        store, host, elsewhere = _join(board, topic, max(texts) + 1, launch.ranks)
         budget = resolve_budget(request.options, probe=True, held=request.held, pools={"cpu": host, **gpus})
-        sharing = replace(
-            request.sharing(budget, set(texts)), claimed=store.claimed, elsewhere=sum(map(claimed_bytes, rivals))
-        )
-        plan, shared = sharing.plan()
+        plan, shared = replace(request.sharing(budget, set(texts)), claimed=store.claimed, elsewhere=elsewhere).plan()
         if shared:
             store.claim((index, request.weights[index].nbytes) for index in sorted(shared))
-            board.post(store.notice)
+            board.post(store.notice, claimed_bytes(store.notice))
     return plan, {index: Seat(store, index) for index in shared}
+
+
+def _join(board: Board, topic: str, count: int, ranks: int) -> tuple[Store, Pool, int]:
+    """This model's store, the RAM that the machine has for it, and how much of that other ranks have used otherwise."""
+    notices = board.find(_WEIGHTS)
+    same = next((notice for notice in notices if notice.topic == topic), None)
+    if hidden := 0 if same else board.bytes_out_of_reach(topic):
+        warnings.warn("This rank may not open another's memory, so they share no weights.", stacklevel=2)
+    elsewhere = hidden + sum(map(claimed_bytes, _rivals(notices, topic)))
+    taken = elsewhere + (claimed_bytes(same) if same else 0)
+    free = max(available_host_memory() - hidden - sum(map(unfilled_bytes, _distinct(notices))), 0)
+    store = Store(same or board.create(topic), count, free + taken)
+    # Earlier ranks have taken from what the first one saw. This one needs only its own part to be there still.
+    return store, Pool(min(store.free, taken + ranks * free), ranks), elsewhere
+
+
+def _plan_unshared(request: Request) -> Plan:
+    """A model that is placed again stays shared if the same weights stay in RAM. Leaving the store frees nothing."""
+    options, held = request.options, request.held
+    plan = request.plan_within(request.weights, fair_budget(options, held))
+    in_host = held.get("cpu", 0)
+    if shared_bytes() and abs(plan.resident_bytes["cpu"] - in_host) > in_host // 10:
+        budget = fair_budget(options, {**held, "cpu": max(in_host - shared_bytes(), 0)})
+        return request.plan_within(request.weights, budget)
+    return plan
 
 
 def _gpu_pools(launch: Launch, options: Options) -> dict[Device, Pool]:

@@ -1,6 +1,7 @@
 """Keeps the ranks of a process group in step."""
 
 import hashlib
+import pickle
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -30,14 +31,12 @@ class Team:
                 f"group={group!r} is not a process group that this rank is in, such as torch.distributed.group.WORLD."
             )
         self.rank, self.size = group.rank(), group.size()
-        self.group = self._on_host = group
+        self.group = group
         self._names = dist.get_process_group_ranks(group)
         self._lock = threading.RLock()
         self._depth = 0
-        if "cpu" not in dist.get_backend_config(group):  # NCCL carries only GPU tensors, and sees no dead peer
-            timeout = group._get_backend(group._device_types[0]).options._timeout
-            with self._connected():
-                self._on_host = dist.new_group(self._names, timeout, "gloo", use_local_synchronization=True)
+        with self._connected():
+            self._on_host = group if "cpu" in dist.get_backend_config(group) else _gloo_beside(group)
 
     @contextmanager
     def together(self, doing: str) -> Iterator[bool]:
@@ -70,14 +69,11 @@ class Team:
     def broadcast(self, tensor: torch.Tensor, sender: int) -> torch.Tensor:
         """Follows a step."""
         with self._connected():
-            dist.broadcast(tensor, group=self._on_host if tensor.is_cpu else self.group, group_src=sender)
+            (self._on_host if tensor.is_cpu else self.group).broadcast(tensor, sender).wait()
         return tensor
 
     def _step(self, code: int, number: int, account: str) -> list[int]:
-        said = torch.empty(2 * self.size, dtype=torch.int64, device="cpu")
-        with self._connected():
-            dist.all_gather(list(said.split(2)), torch.tensor([code, number], device="cpu"), self._on_host)
-        codes, numbers = said.view(-1, 2).T.tolist()
+        codes, numbers = self._all_gather(torch.tensor([code, number], device="cpu")).T.tolist()
         if set(codes) != {code} or code == _FAILED:
             raise _known_to_all(self._explain(codes, self._gather(account)))
         return numbers
@@ -92,10 +88,16 @@ class Team:
         )
 
     def _gather(self, value: Any) -> list[Any]:
-        values: list[Any] = [None] * self.size
+        pickled = pickle.dumps(value)
+        longest = int(self._all_gather(torch.tensor([len(pickled)], device="cpu")).max())
+        padded = torch.frombuffer(bytearray(pickled.ljust(longest)), dtype=torch.uint8)
+        return [pickle.loads(row.data) for row in self._all_gather(padded).numpy()]
+
+    def _all_gather(self, row: torch.Tensor) -> torch.Tensor:
+        rows = row.new_empty(self.size, len(row))
         with self._connected():
-            dist.all_gather_object(values, value, self._on_host)
-        return values
+            self._on_host.allgather(list(rows), row).wait()
+        return rows
 
     @contextmanager
     def _connected(self) -> Iterator[None]:
@@ -110,6 +112,14 @@ class Team:
 
     def __reduce__(self) -> Any:
         raise RankError("A model that is split into stages cannot be copied or pickled. Load it again instead.")
+
+
+def _gloo_beside(group: Any) -> Any:
+    """NCCL carries only GPU tensors, and sees no dead peer. `new_group` would need the ranks outside the group too."""
+    store = group.get_group_store()
+    number = store.add(f"outsize/teams/{group.rank()}", 1)
+    timeout = group._get_backend(group._device_types[0]).options._timeout
+    return dist.ProcessGroupGloo(dist.PrefixStore(f"outsize/{number}", store), group.rank(), group.size(), timeout)
 
 
 def _known_to_all(message: str) -> RankError:

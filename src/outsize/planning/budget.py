@@ -125,7 +125,7 @@ def computing_gpus(options: Options, probe: bool, own: int | None = None) -> lis
     if probe and (absent := [gpu for gpu in (*mapped, *given) if gpu not in present]):
         raise PlanError(
             f"There is no GPU {absent[0]}: this process sees {len(present)}. "
-            "To plan for another machine, call outsize.plan with probe=False."
+            "To plan for another machine, call outsize.plan with probe=False (--no-probe on the command line)."
         )
     if mapped or tiers == {"cpu"}:
         return mapped

@@ -4,14 +4,13 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain
 from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from outsize.accelerator import Device, torch_device
 from outsize.checkpoint.layout import Layout
-from outsize.checkpoint.source import BUFFERED, Source, View
+from outsize.checkpoint.source import BUFFERED, InMemory, Source, View
 from outsize.checkpoint.spill import Spill
 from outsize.checkpoint.storageless import Storageless, become, flatten
 from outsize.checkpoint.stored import StoredTensor
@@ -22,7 +21,7 @@ from outsize.runtime.lazy import Backing, LazyWeight
 from outsize.runtime.prefetch import Offloaded
 from outsize.runtime.streamer import Streamer
 from outsize.transfer.loader import load, pinned_copy
-from outsize.transfer.memory import is_shared
+from outsize.transfer.memory import shared_buffer_of, shared_bytes
 from outsize.transfer.reader import Reader
 
 
@@ -122,42 +121,45 @@ class Mover:
         self, group: list[tuple[Tenant, torch.Tensor]], tier: Device, device: Device, advance: Callable[[int], None]
     ) -> None:
         pin_for = device if isinstance(device, int) and tier == "cpu" else None
-        own: list[tuple[Tenant, torch.Tensor, Layout]] = []
-        sources: deque[Source] = deque()
-        seated: list[tuple[Tenant, torch.Tensor, Layout]] = []
-        seats: list[tuple[int, Source]] = []
-        memory = None
-        for tenant, tensor in group:
-            seat, tenant.seat = tenant.seat, None
-            if tensor.numel() and (view := recipe_of(tensor)):
+        stays_shared = _which_stay_shared(group, pin_for) if tier == "cpu" and shared_bytes() else {}
+        unread: list[tuple[Tenant, torch.Tensor, Layout]] = []
+        sources: list[tuple[Source, Seat | None]] = []
+        for tenant, tensor in sorted(group, key=lambda item: item[0].seat is None):
+            view = recipe_of(tensor) if tensor.numel() else None
+            if view and not stays_shared.get(tenant):
                 view = view.dense()
-                (seated if seat else own).append((tenant, tensor, view.layout))
-                if seat:
-                    memory = seat.memory
-                    seats.append((seat.number, view.source))
-                else:
-                    sources.append(view.source)
+                unread.append((tenant, tensor, view.layout))
+                sources.append((view.source, tenant.seat))
+                tenant.seat = None
                 continue
             if pin_for is not None:
-                elements, layout = flatten(tensor)
-                self._offload(tenant, tensor, View(Source.in_memory(pinned_copy(elements, pin_for)), layout), tier)
+                self._offload(tenant, tensor, view or _pinned(tensor, pin_for), tier)
             elif isinstance(tensor, Storageless) or tensor.device != torch_device(tier):
                 rebind(tensor, _real(tensor).to(torch_device(tier)))
-            elif tensor.layout == torch.strided and is_shared(tensor):  # one such weight would keep all the others
+            elif not stays_shared.get(tenant, True):
                 rebind(tensor, _real(tensor).clone())
             tenant.tier = tier
             advance(tenant.weight.nbytes)
-        loaded = chain(
-            memory.load(self._streamer.transfer.reader, seats, pin_for) if memory else (),
-            load(self._streamer.transfer, sources, tier, pin_for) if own else (),
-        )
-        for (tenant, tensor, layout), elements in zip(seated + own, loaded, strict=True):
+        for (tenant, tensor, layout), elements in zip(unread, self._read(sources, tier, pin_for), strict=True):
             if pin_for is None:
                 rebind(tensor, layout.over(elements))
                 tenant.tier = tier
             else:
                 self._offload(tenant, tensor, View(Source.in_memory(elements), layout), tier)
             advance(tenant.weight.nbytes)
+
+    def _read(
+        self, sources: list[tuple[Source, Seat | None]], tier: Device, pin_for: int | None
+    ) -> Iterator[torch.Tensor]:
+        """Those with a seat come first. The list is emptied, so a source's memory is freed once it is read."""
+        seated = [(seat, source) for source, seat in sources if seat]
+        own = deque(source for source, seat in sources if not seat)
+        sources.clear()
+        if seated:
+            numbered = [(seat.number, source) for seat, source in seated]
+            yield from seated[0][0].memory.load(self._streamer.transfer.reader, numbered, pin_for)
+        if own:
+            yield from load(self._streamer.transfer, own, tier, pin_for)
 
     def _offload(self, tenant: Tenant, tensor: torch.Tensor, view: View, tier: Tier) -> None:
         weight = Offloaded(tenant.weight.names[0], view.source, tenant.device)
@@ -167,10 +169,33 @@ class Mover:
         tenant.tier = tier
 
 
+def _which_stay_shared(group: Sequence[tuple[Tenant, torch.Tensor]], pin_for: int | None) -> dict[Tenant, bool]:
+    """Of the tenants in shared memory. A few would keep the whole buffer alive, so they stay only if nearly all do."""
+    found: dict[range, list[tuple[Tenant, int]]] = {}
+    for tenant, tensor in group:
+        if (real := _as_it_would_stay(tensor, pin_for)) is not None and (buffer := shared_buffer_of(real)):
+            found.setdefault(buffer, []).append((tenant, real.nbytes))
+    stays = {buffer: sum(nbytes for _, nbytes in tenants) >= 0.9 * len(buffer) for buffer, tenants in found.items()}
+    return {tenant: stays[buffer] for buffer, tenants in found.items() for tenant, _ in tenants}
+
+
+def _as_it_would_stay(tensor: torch.Tensor, pin_for: int | None) -> torch.Tensor | None:
+    """The memory of a weight that already has the form that it needs: plain, or pinned behind a lazy one."""
+    if pin_for is None:
+        return None if isinstance(tensor, Storageless) or tensor.layout != torch.strided else tensor
+    place = view.source.verbatim if (view := recipe_of(tensor)) else None
+    return place.elements if isinstance(place, InMemory) else None
+
+
 def rebind(tensor: torch.Tensor, value: torch.Tensor) -> None:
     if isinstance(tensor, LazyWeight):
         tensor._backing.is_stale = True
     become(tensor, value)
+
+
+def _pinned(tensor: torch.Tensor, gpu: int) -> View:
+    elements, layout = flatten(tensor)
+    return View(Source.in_memory(pinned_copy(elements, gpu)), layout)
 
 
 def _real(tensor: torch.Tensor) -> torch.Tensor:

@@ -76,9 +76,15 @@ class HostBuffer:
             warnings.warn(f"RAM cannot be pinned (CUDA error {status}), so copies to the GPU are slower.", stacklevel=1)
 
 
-def is_shared(tensor: torch.Tensor) -> bool:
-    """Whether it lies in a buffer that `HostBuffer.over` made."""
-    return any(0 <= tensor.data_ptr() - address < nbytes for address, nbytes in _shared)
+def shared_bytes() -> int:
+    """The size of the buffers that `HostBuffer.over` has made."""
+    return sum(nbytes for _, nbytes in list(_shared))
+
+
+def shared_buffer_of(tensor: torch.Tensor) -> range | None:
+    """The addresses of such a buffer, if the tensor lies in one."""
+    buffers = (range(address, address + nbytes) for address, nbytes in list(_shared))
+    return next((buffer for buffer in buffers if tensor.data_ptr() in buffer), None)
 
 
 def _unpin(address: int, gpu: int, process: int) -> None:
