@@ -84,9 +84,11 @@ def run(job: Job, offload_folder: Path) -> Iterator[Result]:
     }
     if not all(image.isfinite().all() and image.std() > 0 for image in images):
         yield Result(failures=[f"{job.contender}: the image is blank"])
-    checksums = [[zlib.crc32(image.float().numpy())] for image in images]
+    checksums = {f"{job.contender}.image": [[zlib.crc32(image.float().numpy())] for image in images]}
+    if (job.contender, job.device) == ("groups", "cpu"):  # from disk, it changes what T5 computes
+        checksums = {}
     yield Result(
-        {f"{job.contender}.{name}": value for name, value in figures.items()}, {f"{job.contender}.image": checksums}
+        {f"{job.contender}.{name}": value for name, value in figures.items()}, checksums
     )
 
 

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from models import Net, assert_same, is_plain, moved, offloaded, save
 from safetensors.torch import save_file
 from torch import nn
+from torch.testing._internal.two_tensor import TwoTensor
 
 import outsize
 from outsize import CheckpointError, compat
@@ -279,6 +280,13 @@ def test_bad_input_is_a_value_error_and_changes_nothing(extra, dropped, argument
     with pytest.raises(ValueError, match=message):
         compat.load_checkpoint_and_dispatch(model, tmp_path, **{"device_map": "auto", **arguments})
     assert all(weight.is_meta for weight in model.parameters())
+
+
+def test_weights_that_wrap_others_are_refused(tmp_path):
+    path, model = save(small(), tmp_path), small()
+    model[0].bias = nn.Parameter(TwoTensor(torch.ones(4), torch.ones(4)))
+    with pytest.raises(ValueError, match="is a TwoTensor"):
+        compat.load_checkpoint_in_model(model, path)
 
 
 def test_unknown_names_in_a_map_only_warn():

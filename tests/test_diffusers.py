@@ -102,7 +102,7 @@ def test_idle_components_give_way_to_the_one_that_keeps_running(original, target
     assert not offloaded(pipeline.unet) and offloaded(pipeline.text_encoder)
 
 
-def test_weights_give_way_to_a_large_call_of_a_resident_component(original, tight):
+def test_weights_give_way_to_a_large_call_of_a_resident_component(original):
     pipeline = outsize.from_pretrained(original, max_memory={"cpu": 13 * MB}, reserve=MB // 2)
     latents, text = torch.randn(4096, 4, 2, 2), torch.randn(4096, 8, 128)
     assert not offloaded(pipeline.unet)
@@ -136,6 +136,11 @@ def test_a_loaded_pipeline_can_be_dispatched_and_made_plain_again(original):
     outsize.dispatch(pipeline, device_map="cpu")
     assert is_plain(pipeline.unet, torch.device("cpu"))
     accelerate.cpu_offload(pipeline.unet)
+
+
+def test_an_offloaded_pipeline_saves_what_diffusers_loads(original, tmp_path):
+    outsize.from_pretrained(original, device_map="disk").save_pretrained(tmp_path)
+    assert_same(image_from(plain_pipeline(tmp_path)), image_from(plain_pipeline(original)))
 
 
 def test_a_component_does_not_keep_the_others_alive(original):
@@ -273,7 +278,7 @@ SECOND_OFFLOADS = {
 
 @pytest.mark.parametrize("offload", SECOND_OFFLOADS)
 def test_no_library_offloads_a_second_time(original, tmp_path, offload):
-    pipeline = outsize.from_pretrained(original, device_map="disk")
+    pipeline = outsize.from_pretrained(original, max_memory={"cpu": 13 * MB}, reserve=MB // 2)
     with pytest.raises(PlanError, match="cannot offload it again"):
         SECOND_OFFLOADS[offload](pipeline, tmp_path / "offload")
     assert outsize.stats(pipeline).bytes_read == 0 and not (tmp_path / "offload").exists()

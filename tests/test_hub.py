@@ -9,7 +9,6 @@ import transformers
 from huggingface_hub import constants
 from mock_hub import NAME, Hub, serving
 from models import assert_same, offloaded
-from pipelines import image_from, stable_diffusion
 
 import outsize
 from outsize import CheckpointError
@@ -152,7 +151,8 @@ def test_code_is_downloaded_and_run_only_when_it_is_trusted(hub, tmp_path):
 
 
 def test_a_pipeline_downloads_what_it_uses_and_then_works_offline(hub, tmp_path):
-    plain, hub.token = stable_diffusion(), "made-up"
+    pipelines = pytest.importorskip("pipelines")
+    plain, hub.token = pipelines.stable_diffusion(), "made-up"
     plain.save_pretrained(folder := tmp_path / "repo")
     plain.unet.save_pretrained(folder / "unet", variant="other")
     plain.vae.save_pretrained(folder / "vae", safe_serialization=False)
@@ -166,5 +166,6 @@ def test_a_pipeline_downloads_what_it_uses_and_then_works_offline(hub, tmp_path)
         f"{name}/diffusion_pytorch_model{end}.safetensors" for name, end in (("unet", ".other"), ("vae", ""))
     ]
     hub.requests.clear()
-    assert_same(image_from(outsize.from_pretrained(NAME, local_files_only=True, **options)), image_from(plain))
+    offline = outsize.from_pretrained(NAME, local_files_only=True, **options)
+    assert_same(pipelines.image_from(offline), pipelines.image_from(plain))
     assert not hub.requests

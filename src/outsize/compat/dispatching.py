@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from outsize.accelerator import Device, torch_device
 from outsize.api import Model, cast_floats, empty_in, parse_dtype
@@ -22,6 +23,7 @@ from outsize.placement import options_of, place, runtimes_in
 from outsize.planning.budget import UNLIMITED
 from outsize.planning.options import ClassSet, Options, parse_tier
 from outsize.runtime.boundaries import Crossing
+from outsize.runtime.lazy import LazyWeight
 from outsize.runtime.recipes import view_of
 from outsize.runtime.residency import recipe_of
 from outsize.uncollected import uncollected
@@ -162,6 +164,9 @@ def _dispatch(
 
 
 def _options(model: nn.Module, device_map: str | DeviceMap, folder: Location | None, preload: Names = None) -> Options:
+    for name, weight in model.named_parameters():
+        if is_traceable_wrapper_subclass(weight) and not isinstance(weight, LazyWeight):
+            raise PlanError(f"{name!r} is a {type(weight).__name__}. Outsize places only ordinary tensors.")
     options = Options.parse(device_map=device_map, offload_dir=folder)
     options = replace(options, preload=_classes_in(model, preload) or ClassSet())
     if isinstance(tiers := options.device_map, str):

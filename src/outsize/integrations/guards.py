@@ -49,11 +49,17 @@ def _guard_diffusers() -> None:
 def _unless_streamed(function: Callable[..., Any], label: str) -> Callable[..., Any]:
     @wraps(function)
     def guarded(model: Any, *args: Any, **kwargs: Any) -> Any:
-        if any(isinstance(weight, LazyWeight) for weight in as_module(model).parameters()):
+        if any(map(_streams, as_module(model).modules())):
             raise _refusal(model, label, "Leave that call out, and set the budget with max_memory")
         return function(model, *args, **kwargs)
 
     return guarded
+
+
+def _streams(module: nn.Module) -> bool:
+    """A pipeline's component may be wholly resident for now, and a part of a model has no guard of its own."""
+    is_guarded = _refuse_accelerate in module._state_dict_pre_hooks.values()
+    return is_guarded or any(isinstance(weight, LazyWeight) for weight in module._parameters.values())
 
 
 def _refusal(model: Any, other: str, advice: str) -> PlanError:

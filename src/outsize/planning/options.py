@@ -75,7 +75,7 @@ class Options:
             raise TypeError(f"Unknown argument {min(unknown)!r}. Choose from {', '.join(Placement.__annotations__)}.")
         reserve, together, folder = (placement.get(name) for name in ("reserve", "keep_together", "offload_dir"))
         return Options(
-            max_memory=parse_max_memory(placement.get("max_memory")),
+            max_memory=_parse_max_memory(placement.get("max_memory")),
             device_map=_parse_device_map(placement.get("device_map")),
             reserve=None if reserve is None else parse_size(reserve, "reserve"),  # type: ignore[arg-type]
             keep_together=None if together is None else ClassSet.parse(together, "keep_together"),  # type: ignore[arg-type]
@@ -105,7 +105,7 @@ def _parse_draft(value: Any) -> str | None:
     return None if value is None else os.fspath(value)
 
 
-def parse_max_memory(value: Any) -> int | dict[Device, int] | None:
+def _parse_max_memory(value: Any) -> int | dict[Device, int] | None:
     if not isinstance(value, Mapping):
         return None if value is None else parse_size(value, "max_memory")
     limits: dict[Device, int] = {}
