@@ -269,3 +269,19 @@ def test_the_cache_keeps_its_size_and_returns_what_it_was_given(steps):
         else:
             assert torch.equal(held, data)
         assert cache.nbytes == sum(map(len, cache._held.values())) <= cache.capacity <= 30
+
+
+def test_a_mixture_compiles_to_one_graph(tmp_path, target):
+    class Compilable(Grouped):
+        def outputs(self, x, chosen):
+            numbers, order = chosen.flatten().sort()
+            ends = (numbers[:, None] <= torch.arange(EXPERTS, device=x.device)).sum(0).int()
+            return torch._grouped_mm(x[order // ACTIVE], self.up.mT, ends)[order.argsort()].view(-1, ACTIVE, WIDTH)
+
+    if target.kind == "sim":
+        pytest.skip("the compiler cannot trace the simulated device")
+    plain, model = twins(lambda: Compilable().bfloat16(), tmp_path, target, device_map="disk")
+    x = target.randn(1, WIDTH).bfloat16()
+    with torch.no_grad():
+        assert_same(torch.compile(model, fullgraph=True, backend="aot_eager")(x), plain(x))
+    assert bytes_moved(model, target) < EXPERTS * EXPERT_BYTES / 4
