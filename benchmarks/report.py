@@ -38,7 +38,7 @@ def collect(results: Iterable[Result]) -> Result:
             log(f"  FAILED {failure}")
         if result.figures:
             owner = next(iter(result.figures)).partition(".")[0]
-            shown = [f"{_label(name)} {_amount(name, value)}" for name, value in result.figures.items() if value]
+            shown = [f"{_label(name)} {amount(name, value)}" for name, value in result.figures.items() if value]
             log(f"  {owner}: {', '.join(shown)}")
     return total
 
@@ -90,8 +90,8 @@ def _ratio_row(ratio: Ratio, figures: Figures) -> Row:
     bounds = {f">= {ratio.at_least:g}": value >= ratio.at_least} if ratio.at_least is not None else {}
     bounds |= {f"<= {ratio.at_most:g}": value <= ratio.at_most} if ratio.at_most is not None else {}
     target, verdict = ", ".join(bounds), ("met" if all(bounds.values()) else "MISSED") if bounds else ""
-    against = f"{_owner(ratio.theirs)} {_amount(ratio.theirs, theirs)}"
-    return ratio.label, _amount(ratio.ours, ours), against, f"{value:.2f}", target, verdict
+    against = f"{_owner(ratio.theirs)} {amount(ratio.theirs, theirs)}"
+    return ratio.label, amount(ratio.ours, ours), against, f"{value:.2f}", target, verdict
 
 
 def _token_rows(rounds: list[Result]) -> Iterator[Row]:
@@ -119,7 +119,7 @@ def _label(name: str) -> str:
     return name.partition(".")[2].removesuffix("_seconds").replace("_", " ")
 
 
-def _amount(name: str, value: float) -> str:
+def amount(name: str, value: float) -> str:
     if name.endswith("_rate"):
         return f"{value / GB:.2f} GB/s"
     if name.endswith("_bytes"):

@@ -1,5 +1,6 @@
 """The public functions. docs/api.md describes their arguments."""
 
+import dataclasses
 import os
 from collections.abc import Container, Iterable
 from typing import Any, TypeVar, Unpack
@@ -44,6 +45,10 @@ def from_pretrained(
         model = build(name_or_dir, model_class, _take_dtype(dtype, kwargs), kwargs, download=True)
         if group is not None and not isinstance(model, nn.Module):
             raise OutsizeError("group splits one model, not a pipeline. Load the denoiser with it, by its subfolder.")
+        if options.draft:
+            from outsize.integrations.drafts import download
+
+            options = dataclasses.replace(options, draft=download(options.draft, kwargs))
         split_into_stages(model, options)
         place(as_module(model), options, {}, {})
     return model

@@ -30,6 +30,7 @@ from outsize.planning.options import Options
 from outsize.planning.plan import Plan
 from outsize.planning.planner import Planner
 from outsize.runtime.boundaries import find_boundaries
+from outsize.runtime.draft import Draft
 from outsize.runtime.hooks import CallHook, PreloadHook, remove_hooks
 from outsize.runtime.kept_views import find_kept_views
 from outsize.runtime.overwriting import guard_torch_save
@@ -67,7 +68,8 @@ def _request(model: nn.Module, inventory: Inventory, options: Options) -> Reques
     options.preload.require_in(model, "preload")
     if options.keep_together:
         options.keep_together.require_in(model, "keep_together")
-    activations = Activations.of(model, [weight for weight, _ in inventory])
+    weights = [weight for weight, _ in inventory]
+    activations = Activations.of(model, weights)
 
     def plan_within(weights: Sequence[Weight], budget: Budget) -> Plan:
         planner = Planner(budget, activations, options.reserve)
@@ -77,7 +79,14 @@ def _request(model: nn.Module, inventory: Inventory, options: Options) -> Reques
         names = {name for name, _ in model.named_modules(remove_duplicate=False)}
         return planner.explicit(weights, follow_map(weights, options.device_map, names))
 
-    return Request([weight for weight, _ in inventory], options, _held_by(model, inventory), plan_within)
+    request = Request(weights, options, _held_by(model, inventory), plan_within)
+    if options.draft is None:
+        return request
+    if stage_of(model):
+        raise PlanError("A model that is split into stages cannot have a draft. Leave out draft or group.")
+    from outsize.integrations.drafts import with_draft
+
+    return dataclasses.replace(request, plan_within=with_draft(model, options.draft, weights, plan_within))
 
 
 def place(model: nn.Module, options: Options, stored: Mapping[int, View], dtypes: dict[int, torch.dtype]) -> None:
@@ -88,6 +97,7 @@ def place(model: nn.Module, options: Options, stored: Mapping[int, View], dtypes
     unread = (_unread(tensor, stored, dtypes) for _, tensor in inventory)
     plan, seats = (stage.plan(request), {}) if stage else negotiate(request, unread)
     boundaries = find_boundaries(model, plan)
+    draft = _draft_for(model, options, plan) if plan.draft else None
     _logger.info("Placing a %s:\n%s", type(model).__name__, plan)
     if (rest := set_extra_states(model, stored)) is not None:  # they may replace buffers, so the plan is made again
         return place(model, options, rest, dtypes)
@@ -103,7 +113,7 @@ def place(model: nn.Module, options: Options, stored: Mapping[int, View], dtypes
         tenants.append(Tenant(weight, device, tier, weakref.ref(modules[owner_of(weight.names[0])]), origin))
     for index, seat in seats.items():
         tenants[index].seat = seat
-    runtime = Runtime(plan, tenants, Spill(options.offload_dir))
+    runtime = Runtime(plan, tenants, Spill(options.offload_dir), draft)
     _runtimes.update(dict.fromkeys(parts_of(model), runtime))
     try:
         runtime.settle([tensor for _, tensor in inventory])
@@ -135,6 +145,8 @@ def place(model: nn.Module, options: Options, stored: Mapping[int, View], dtypes
         for part in parts_of(model):
             mark(part, plan)
             vars(part)["_apply"] = _Conversion(part, options, model)
+    if draft:
+        runtime.build_draft()
 
 
 def _unread(
@@ -143,6 +155,12 @@ def _unread(
     """The recipe of a tensor that is about to come from a checkpoint, and the type that it will have."""
     recipe = stored.get(id(tensor)) or (tensor.recipe if isinstance(tensor, StoredTensor) else None)
     return recipe, dtypes.get(id(tensor), tensor.dtype)
+
+
+def _draft_for(model: nn.Module, options: Options, plan: Plan) -> Draft:
+    from outsize.integrations.drafts import make_draft
+
+    return make_draft(model, options, plan, lambda small, whole: place(small, whole, {}, {}))
 
 
 def _held_by(model: nn.Module, inventory: Inventory) -> Counter[Device]:

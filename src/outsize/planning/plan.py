@@ -66,6 +66,7 @@ class Plan:
     staging: Mapping[Device, Staging]
     reserve: Mapping[Device, int]
     activations: Activations
+    draft: tuple[Assignment, ...] = ()  # resident beside the model's own weights
 
     @cached_property
     def device_map(self) -> dict[str, Tier]:
@@ -84,6 +85,13 @@ class Plan:
         return sum(assignment.weight.nbytes for assignment in self.assignments if not assignment.is_resident)
 
     @cached_property
+    def draft_bytes(self) -> Counter[Device]:
+        sizes: Counter[Device] = Counter()
+        for weight, device, _ in self.draft:
+            sizes[device] += footprint(weight.nbytes, device)
+        return sizes
+
+    @cached_property
     def _bytes_by_tier(self) -> Counter[Tier]:
         sizes: Counter[Tier] = Counter()
         for weight, _, tier in self.assignments:
@@ -97,7 +105,7 @@ class Plan:
     def committed(self, device: Device) -> int:
         """All that the plan puts on a device, short of the reserve."""
         weights = sum(footprint(weight.nbytes, device) for weight, _, tier in self.assignments if tier == device)
-        return weights + self.staging.get(device, Staging()).total + overhead(device)
+        return weights + self.draft_bytes[device] + self.staging.get(device, Staging()).total + overhead(device)
 
     def __repr__(self) -> str:
         counts = Counter(tier for _, _, tier in self.assignments)
@@ -111,6 +119,8 @@ class Plan:
         total = format_size(self._bytes_by_tier.total())
         if cached := self._caches.total():
             table.append(f"Another {format_size(cached)} of the budget caches the experts that are used most.")
+        if self.draft:
+            table.append(f"The draft takes another {format_size(self.draft_bytes.total())} of the budget.")
         if self.streamed_bytes:
             return "\n".join([*table, f"{format_size(self.streamed_bytes)} of {total} is streamed."])
         return "\n".join([*table, f"All {total} fits: nothing is streamed."])
