@@ -17,9 +17,9 @@ def operator_for(call: Call, weight: Storageless) -> Callable[[Call, Storageless
     if weight._layout.outer_dim != 0 or not weight.numel():
         return None
     if call.op.name() in _GROUPED:
-        x, matrices, ends, *rest = (*call.args, None)[: max(len(call.args), 3)]
-        if matrices is not weight or ends is None or any(option is not None for option in rest) or call.kwargs:
+        if len(call.args) != 3 or call.args[1] is not weight or call.kwargs:
             return None
+        x, _, ends = call.args
         return _grouped if x.shape[1:] == weight.shape[1:2] and ends.shape == weight.shape[:1] else None
     backing = weight._backing
     if backing.weight not in backing.streamer.banks.fused:
@@ -32,7 +32,7 @@ def operator_for(call: Call, weight: Storageless) -> Callable[[Call, Storageless
 
 def _grouped(call: Call, weight: Storageless) -> torch.Tensor:
     """Rows come sorted by expert, and `ends` says where each expert's stop."""
-    x, _, ends = call.args[:3]
+    x, _, ends = call.args
     bounds = list(pairwise([0, *ends.tolist()]))
     counts = ends.diff(prepend=ends.new_zeros(1)) if x.device.type != "cpu" else None
     out = _output(weight, (len(x), weight.shape[2]))
