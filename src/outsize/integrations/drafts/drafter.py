@@ -11,6 +11,7 @@ import torch
 from outsize.integrations.drafts.pace import Pace
 from outsize.planning.plan import Plan
 from outsize.runtime.draft import Draft
+from outsize.runtime.meter import release_cached
 
 # From a sequence to the logits of its next token.
 Guess = Callable[[torch.Tensor], torch.Tensor]
@@ -44,7 +45,10 @@ class Drafter(Draft, ABC):
             for device in plan.draft_bytes
         )
         with self._lock:
-            if self.is_present or has_room:
+            if has_room and not self.is_present:
+                for device in plan.draft_bytes:  # the call that it gave way to has left freed memory in its place
+                    release_cached(device)
+            if has_room or self.is_present:
                 self.build()
 
     @abstractmethod

@@ -112,7 +112,7 @@ def _get_candidate_generator(model: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _is_causal(model: Any) -> bool:
-    """BERT and its kin can generate, yet look both ways unless told otherwise. A guess would change what precedes it."""
+    """BERT and its kin can generate, yet look both ways by default. A guess would change what precedes it."""
     is_usual = getattr(type(model), "_sample", None) in (GenerationMixin._sample, _sample)
     if not is_usual or model.config.is_encoder_decoder or model.main_input_name != "input_ids":
         return False
