@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from enum import IntEnum, auto
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -55,16 +56,33 @@ class Span(NamedTuple):
         return Span(weight, 0, 0)
 
 
-Context = tuple[Span | None, Span | None]
+class Phase(IntEnum):
+    FORWARD = auto()
+    RECOMPUTING = auto()  # what gradient checkpointing dropped
+    BACKWARD = auto()
+
+
+def current_phase() -> Phase:
+    if torch._C._current_graph_task_id() == -1:
+        return Phase.FORWARD
+    return Phase.RECOMPUTING if torch.is_grad_enabled() else Phase.BACKWARD
+
+
+Use = tuple[Span, Phase]
+Context = tuple[Use | None, Use | None]
 
 
 class Order:
-    """Predicts the next span from the last two, which tells apart the uses of a weight that is used several times."""
+    """Predicts the next use from the last two, which tells apart the uses of a weight that is used several times.
+
+    Until it has seen a backward pass, it expects that to retrace the forward pass.
+    """
 
     def __init__(self, guess: Sequence[Span]) -> None:
-        self._guess = dict(zip(guess, [*guess[1:], *guess[:1]], strict=True))
-        self._after_one: dict[Span | None, Span] = {}
-        self._after_two: dict[Context, Span] = {}
+        self._after_one: dict[Use | None, Use] = {}
+        self._after_two: dict[Context, Use] = {}
+        self._following = dict(zip(guess, [*guess[1:], *guess[:1]], strict=True))
+        self._preceding: dict[Span, Span] = {}
         self._capacity = 16 * len(guess) + 65536  # slices that depend on the data are countless
         self.context: Context = (None, None)
 
@@ -72,11 +90,19 @@ class Order:
         if len(self._after_two) > self._capacity:
             self._after_one.clear()
             self._after_two.clear()
-        self._after_two[self.context] = self._after_one[self.context[1]] = span
-        self.context = (self.context[1], span)
+            self._preceding.clear()
+        last, use = self.context[1], (span, current_phase())
+        if last and last[1] is use[1] is Phase.FORWARD:
+            self._preceding[span] = last[0]
+        self._after_two[self.context] = self._after_one[last] = use
+        self.context = (last, use)
 
-    def predict(self, context: Context) -> Span | None:
-        return self._after_two.get(context) or self._after_one.get(context[1]) or self._guess.get(context[1])  # type: ignore[arg-type]
+    def predict(self, context: Context) -> Use | None:
+        last = context[1]
+        if (use := self._after_two.get(context) or self._after_one.get(last)) or last is None:
+            return use
+        span = (self._preceding if last[1] is Phase.BACKWARD else self._following).get(last[0])
+        return span and (span, last[1])
 
 
 class Prefetcher:
@@ -193,12 +219,12 @@ class Prefetcher:
 
     def _begin_predicted(self) -> bool:
         while len(self._queue) < self._depth:
-            span = self._order.predict(self._newest)
-            if span is None or span in self._queue or span.stop == 0:
+            use = self._order.predict(self._newest)
+            if use is None or (span := use[0]) in self._queue or span.stop == 0:
                 return True
             if self._begin(span) is None:
                 break
-            self._newest = (self._newest[1], span)
+            self._newest = (self._newest[1], use)
         return False
 
     def _advance(self) -> None:

@@ -104,9 +104,7 @@ class Streamer:
                 else:
                     guess += self._spans(weight, layout)
             self._order = Order(list(dict.fromkeys(guess)))
-            if self._open and self._open.transfer.is_usable:
-                self._open.prefetcher.drop_all()
-                self._open = self._open._replace(prefetcher=Prefetcher(self._open.transfer, self._order))
+            self._restart_prefetching()
 
     def cache_when_reread(self, sources: Sequence[Source]) -> None:
         """Has the page cache filled with these once a second pass over them begins."""
@@ -197,8 +195,11 @@ class Streamer:
             return self.read_now(weight.source, weight.device)
 
     def replace(self, weight: Offloaded, source: Source) -> None:
-        with self.lock:
-            self.close()  # nothing that was prefetched may be used
+        """Nothing that was fetched before may be used, nor keep the old file on the disk."""
+        with self._guarded():
+            self._restart_prefetching()
+            self.transfer.forget_files()
+            self.caches[weight.device].clear()
             weight.source = source
 
     def read_now(self, source: Source, device: Device) -> torch.Tensor:
@@ -210,6 +211,11 @@ class Streamer:
             return tensor
         self.traffic.bytes_copied += tensor.nbytes
         return tensor.to(torch_device(device), non_blocking=True)  # pageable memory is staged before this returns
+
+    def _restart_prefetching(self) -> None:
+        if self._open and self._open.transfer.is_usable:
+            self._open.prefetcher.drop_all()
+            self._open = self._open._replace(prefetcher=Prefetcher(self._open.transfer, self._order))
 
     def _uncached(self, spans: Iterable[Span]) -> list[Span]:
         return [span for span in spans if span not in self.caches[span.weight.device]]

@@ -71,6 +71,9 @@ class PageCache:
                 self._mappings.clear()
             return self._mappings.setdefault(file, Mapping.of(file))
 
+    def forget_files(self) -> None:
+        self._mappings.clear()
+
     def holds(self, file: WeightFile, offset: int, nbytes: int, samples: int = 4) -> bool:
         """Judges by a few pages. The ends are left out, since reading a neighbour brings them in."""
         pages = [offset + int(nbytes * (index + 0.5 + _random.random()) / (samples + 1)) for index in range(samples)]

@@ -169,6 +169,11 @@ class Transfer:
         self.traffic.stall_seconds += time.perf_counter() - started
         return out
 
+    def forget_files(self) -> None:
+        self._mapped.clear()
+        self._window.clear()
+        self.reader.cache.forget_files()
+
     def _map(self, fetch: Fetch, place: FileRange) -> bool:
         mapping = self.reader.cache.mapping(place.file) if place.nbytes <= self._staging["cpu"].window else None
         if mapping:
