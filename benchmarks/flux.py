@@ -87,9 +87,7 @@ def run(job: Job, offload_folder: Path) -> Iterator[Result]:
     checksums = {f"{job.contender}.image": [[zlib.crc32(image.float().numpy())] for image in images]}
     if (job.contender, job.device) == ("groups", "cpu"):  # from disk, it changes what T5 computes
         checksums = {}
-    yield Result(
-        {f"{job.contender}.{name}": value for name, value in figures.items()}, checksums
-    )
+    yield Result({f"{job.contender}.{name}": value for name, value in figures.items()}, checksums)
 
 
 def _load(job: Job, offload_folder: Path) -> FluxPipeline:

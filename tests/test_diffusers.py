@@ -270,7 +270,9 @@ SECOND_OFFLOADS = {
     "groups": lambda pipeline, folder: pipeline.enable_group_offload("cpu", offload_type="leaf_level"),
     "groups of one": lambda pipeline, folder: pipeline.unet.enable_group_offload("cpu", num_blocks_per_group=1),
     "groups of any": lambda pipeline, folder: apply_group_offloading(pipeline.text_encoder, "cpu", "cpu", "leaf_level"),
-    "dispatch": lambda pipeline, folder: accelerate.dispatch_model(pipeline.unet, {"": "cpu", "conv_in": "disk"}, offload_dir=folder),
+    "dispatch": lambda pipeline, folder: accelerate.dispatch_model(
+        pipeline.unet, {"": "cpu", "conv_in": "disk"}, offload_dir=folder
+    ),
     "cpu": lambda pipeline, folder: accelerate.cpu_offload(pipeline.text_encoder),
     "disk": lambda pipeline, folder: accelerate.disk_offload(pipeline.unet, folder),
 }

@@ -169,3 +169,15 @@ def test_a_pipeline_downloads_what_it_uses_and_then_works_offline(hub, tmp_path)
     offline = outsize.from_pretrained(NAME, local_files_only=True, **options)
     assert_same(pipelines.image_from(offline), pipelines.image_from(plain))
     assert not hub.requests
+
+
+def test_a_diffusers_models_own_code_comes_from_its_subfolder(hub, tmp_path, monkeypatch):
+    vae, folder = pytest.importorskip("diffusers").AutoencoderKL(), tmp_path / "repo" / "vae"
+    monkeypatch.setattr("diffusers.utils.dynamic_modules_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    vae.register_to_config(auto_map={"AutoModel": "own.Own"})
+    vae.save_pretrained(folder)
+    (folder / "own.py").write_text("import diffusers\nclass Own(diffusers.AutoencoderKL): pass")
+    hub.push(folder.parent, "next")
+    model = outsize.from_pretrained(NAME, revision="next", subfolder="vae", trust_remote_code=True)
+    assert type(model).__name__ == "Own"
+    assert_same(model.state_dict(), vae.state_dict())
