@@ -86,8 +86,8 @@ def invoke(*arguments, charset="utf-8", **options):
     return CliRunner(charset).invoke(app, [str(argument) for argument in arguments], catch_exceptions=False, **options)
 
 
-def chat(folder, *lines, max_new_tokens=4):
-    return invoke("run", folder, *ON_DISK, "--max-new-tokens", max_new_tokens, input="\n".join(lines))
+def chat(folder, *lines, max_new_tokens=4, options=()):
+    return invoke("run", folder, *ON_DISK, *options, "--max-new-tokens", max_new_tokens, input="\n".join(lines))
 
 
 def planned(folder, *options):
@@ -164,6 +164,15 @@ def test_a_chat_outlives_the_context(tmp_path):
     _, second, third = result.stdout.splitlines(keepends=True)
     assert third == plain_reply(folder, f"w1 w9 w2 {second} w1 w12 w2", max_new_tokens=4)
     assert "forgotten" in result.stderr
+
+
+@pytest.mark.parametrize("draft", ["self", "a small model"])
+def test_a_draft_changes_no_reply(tmp_path, draft):
+    folder = save_model(tmp_path / "model", chat_template=CHAT_TEMPLATE)
+    draft = draft if draft == "self" else save_model(tmp_path / "draft")
+    drafted = chat(folder, "w5", "w9", max_new_tokens=8, options=("--draft", draft))
+    assert drafted.stdout == chat(folder, "w5", "w9", max_new_tokens=8).stdout
+    assert drafted.stderr.count("8 tokens, ") == 2 and "drafted tokens accepted" in drafted.stderr
 
 
 def test_a_chat_needs_a_template(llama_folder):

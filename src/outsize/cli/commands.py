@@ -89,7 +89,8 @@ def run(
         loaded = outsize.from_pretrained(model, **options)
         from outsize.cli.generation import Conversation
 
-        conversation = Conversation(loaded, model, revision, max_new_tokens)
+        # A draft guesses only in a call that starts from an empty cache.
+        conversation = Conversation(loaded, model, revision, max_new_tokens, keeps_cache=draft is None)
         if trace is not None:
             timeline = stack.enter_context(record(stack.enter_context(trace.expanduser().open("w"))))
             stack.enter_context(trace_calls(loaded, timeline))

@@ -24,13 +24,14 @@ _CACHE = "cache" if hasattr(GenerateDecoderOnlyOutput, "cache") else "past_key_v
 
 
 class Conversation:
-    def __init__(self, model: Any, name: str, revision: str | None, max_new_tokens: int) -> None:
+    def __init__(self, model: Any, name: str, revision: str | None, max_new_tokens: int, *, keeps_cache: bool) -> None:
         _require_text_generation(model, name)
         self._model, self._name, self._max_new_tokens = model, name, max_new_tokens
         self._tokenizer = _load_tokenizer(name, revision)
         # Past its context, a model with learned positions would crash.
         context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
         self._context: int = context if context and context > 0 else sys.maxsize
+        self._keeps_cache = keeps_cache
         self._cache: Any = None
         self._cached_tokens: list[int] = []
 
@@ -82,7 +83,7 @@ class Conversation:
     def _reply(self, tokens: list[int]) -> str:
         taken = 1 if self._model.config.is_encoder_decoder else len(tokens)
         allowed = min(self._max_new_tokens, max(self._context - taken, 1))
-        read_before = outsize.stats(self._model).bytes_read
+        before = outsize.stats(self._model)
         with ExitStack() as wait:
             wait.enter_context(waiting("Reading the prompt"))
             streamer = _TimedStreamer(self._tokenizer, wait.close)
@@ -90,7 +91,7 @@ class Conversation:
         if len(streamer.token_seconds) == allowed:
             limit = "the end of the model's context" if allowed < self._max_new_tokens else "--max-new-tokens"
             print_note(f"Stopped at {limit}.")
-        print_note(_describe_cost(outsize.stats(self._model), read_before, streamer.token_seconds))
+        print_note(_describe_cost(before, outsize.stats(self._model), streamer.token_seconds))
         return streamer.text
 
     def _generate(self, tokens: list[int], max_new_tokens: int, streamer: TextStreamer) -> None:
@@ -109,7 +110,7 @@ class Conversation:
             return_dict_in_generate=True,
             **({} if cache is None else {_CACHE: cache, "cache_implementation": None}),
         )
-        if _takes_a_further_prompt(output.get(_CACHE)):
+        if self._keeps_cache and _takes_a_further_prompt(output.get(_CACHE)):
             self._cache = output[_CACHE]
             self._cached_tokens = output.sequences[0, : self._cache.get_seq_length()].tolist()
 
@@ -166,12 +167,14 @@ def _load_tokenizer(name: str, revision: str | None) -> PreTrainedTokenizerBase:
     return tokenizer
 
 
-def _describe_cost(stats: outsize.Stats, read_before: int, token_seconds: list[float]) -> str:
+def _describe_cost(before: outsize.Stats, after: outsize.Stats, token_seconds: list[float]) -> str:
     count, first, last = len(token_seconds), token_seconds[0], token_seconds[-1]
     # The first token also pays for the prompt, so the speed is that of those that came later.
     speed = (count - token_seconds.count(first)) / (last - first) if last > first else count / last
-    peaks = ", ".join(f"{format_size(nbytes)} on {name_of(device)}" for device, nbytes in stats.peak_bytes.items())
+    peaks = ", ".join(f"{format_size(nbytes)} on {name_of(device)}" for device, nbytes in after.peak_bytes.items())
+    drafted, accepted = after.tokens_drafted - before.tokens_drafted, after.tokens_accepted - before.tokens_accepted
     return (
         f"{count} {'token' if count == 1 else 'tokens'}, {speed:.2f} tokens/s (the first after {first:.2f} s), "
-        f"{format_size((stats.bytes_read - read_before) // count)} read per token, peak memory {peaks}"
+        f"{format_size((after.bytes_read - before.bytes_read) // count)} read per token, peak memory {peaks}"
+        + (f", {accepted} of {drafted} drafted tokens accepted" if drafted else "")
     )
