@@ -8,6 +8,7 @@ import json
 import pytest
 import torch
 import transformers
+from architectures import load_plain, outputs, save_small
 from models import assert_same, is_plain, offloaded
 from test_quantized_checkpoints import quantize as make_quantized
 from test_saving import assert_same_weights, names_in, peak_growth, stored
@@ -233,3 +234,11 @@ def test_the_steps_of_llm_compressors_oneshot_leave_weights_offloaded(tmp_path):
     assert_same_weights(stored(tmp_path / "ours"), stored(tmp_path / "plain"))
     assert_same(generated(model, TOKENS), generated(type(model).from_pretrained(tmp_path / "ours"), TOKENS))
     assert set(offloaded(model)) == set(before)
+
+
+def test_experts_that_checkpoints_store_fused_stay_as_they_are_with_a_warning(tmp_path):
+    plain, inputs = save_small("gpt_oss", tmp_path)
+    model = outsize.from_pretrained(tmp_path, device_map="disk")
+    with pytest.warns(UserWarning, match="experts.gate_up_proj', stay unquantized"):
+        outsize.quantize(model, "fp8-dynamic").save_pretrained(tmp_path)
+    assert_same(outputs(model, inputs), outputs(load_plain(type(plain), tmp_path), inputs))

@@ -214,17 +214,17 @@ def test_saving_over_the_source_leaves_every_live_model_right(tmp_path, target, 
 
 def test_the_peak_does_not_depend_on_the_shard_size_or_the_largest_weight(tmp_path):
     script = """
-import sys, torch, outsize
+import json, sys, torch, outsize
 def job(name):
     with outsize.init_empty_weights():
-        model = torch.nn.Sequential(*(torch.nn.Linear(2048, size) for size in eval(sys.argv[2])[name]))
+        model = torch.nn.Sequential(*(torch.nn.Linear(2048, size) for size in json.loads(sys.argv[2])[name]))
     outsize.load(model, f"{sys.argv[1]}/{name}", max_memory="30MB", reserve="1MB")
     outsize.save(model, f"{sys.argv[1]}/{name}", max_shard_size="1TB")
 """
     sizes = {"small": [8], "large": [8192, *[256] * 20]}
     for name in sizes:
         outsize.save(nn.Sequential(*(nn.Linear(2048, size) for size in sizes[name])), tmp_path / name)
-    assert peak_growth(script, tmp_path, repr(sizes)) <= 30_000_000 * 1.05
+    assert peak_growth(script, tmp_path, json.dumps(sizes)) <= 30_000_000 * 1.05
 
 
 class _WithExtraState(nn.Module):

@@ -32,6 +32,7 @@ STEPS = [
     lambda t, dim: (t.float().view(torch.int32) >> 20 & 15).float(),
     lambda t, dim: t.clone(memory_format=torch.contiguous_format).copy_(t * 2),
     lambda t, dim: torch.cat([t, t.narrow(dim, 0, 1).half()], dim),
+    lambda t, dim: torch.cat([t, t.new_ones(t.narrow(dim, 0, 1).shape)], dim),
     lambda t, dim: torch.stack([t, t.bfloat16().to(t.dtype)], dim),
 ]
 

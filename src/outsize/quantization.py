@@ -26,7 +26,7 @@ from outsize.progress import byte_progress
 from outsize.runtime.contents import conveyor_for, view_of
 
 Weights = dict[str, nn.Parameter]
-USUAL_HEAD = "lm_head"
+_USUAL_HEAD = "lm_head"  # ignored by default, so a model need not have it
 
 
 def quantize(model: Any, scheme_name: str, ignore: str | Iterable[str]) -> None:
@@ -81,7 +81,7 @@ def _ignored(model: nn.Module, ignore: Iterable[str]) -> set[str]:
     modules, ignored = dict(model.named_modules(remove_duplicate=False)), set()
     for pattern in ignore:
         matches = [name for name, module in modules.items() if is_match(name, module, pattern)]
-        if not matches and pattern != USUAL_HEAD:
+        if not matches and pattern != _USUAL_HEAD:
             raise OutsizeError(f"ignore names {with_nearest(pattern, modules)}, but the model has no such module.")
         ignored.update(inner for name in matches for inner, _ in modules[name].named_modules(prefix=name))
     return ignored
@@ -91,38 +91,43 @@ def _choose(model: nn.Module, ignored: set[str]) -> tuple[Weights, list[str]]:
     """The weights to quantize, and the layers that the config must name as left out. Tied weights are among those."""
     parameters = dict(model.named_parameters(remove_duplicate=False))
     uses = Counter(map(id, parameters.values()))
-    weights, left_out, unstorable = {}, [], 0
+    weights, left_out, unstorable = {}, [], {}
     for name, weight in parameters.items():
         owner = owner_of(name)
-        if isinstance(model.get_submodule(owner), nn.Linear) and name == child_name(owner, "weight"):
-            layers = [owner]
-        elif weight.ndim == 3 and owner.endswith("experts"):
-            layers = _expert_layers(model, name, weight)
-            unstorable += 0 if layers or owner in ignored else weight.nbytes
-        else:
+        is_linear = isinstance(model.get_submodule(owner), nn.Linear) and name == child_name(owner, "weight")
+        if not (is_linear or (weight.ndim == 3 and owner.endswith("experts"))):
             continue
-        if layers and owner not in ignored and uses[id(weight)] == 1 and weight.numel():
+        layers = _stored_layers(model, name, weight)
+        is_wanted = owner not in ignored and uses[id(weight)] == 1 and weight.numel()
+        if is_wanted and layers:
             weights[name] = weight
-        else:
-            left_out += layers
+            continue
+        left_out += [owner] if is_linear else layers
+        if is_wanted:
+            unstorable[name] = weight
     if not any(weight.ndim == 2 for weight in weights.values()):
-        raise OutsizeError(
-            f"This {type(model).__name__} has no nn.Linear to quantize that is neither ignored nor tied."
-        )
+        raise OutsizeError(f"This {type(model).__name__} has no nn.Linear to quantize that is not ignored or tied.")
     if unstorable:
-        message = f"{format_size(unstorable)} of experts stay unquantized: this model's checkpoints store them fused."
-        warnings.warn(message, stacklevel=4)
+        _warn_of(unstorable)
     return weights, left_out
 
 
-def _expert_layers(model: nn.Module, name: str, weight: torch.Tensor) -> list[str]:
-    """The linear layers that a checkpoint stores in place of fused experts, if their rows are this weight's rows."""
-    stored = as_originally_stored(model, {name: view_of(weight)})
-    is_layer = (
-        key.endswith(".weight") and view.layout.shape[1:] == weight.shape[2:] and view.layout.is_contiguous
-        for key, view in stored.items()
+def _warn_of(unstorable: Weights) -> None:
+    size = format_size(sum(weight.nbytes for weight in unstorable.values()))
+    warnings.warn(
+        f"{size} of weights, such as {next(iter(unstorable))!r}, stay unquantized: this model's checkpoints do not "
+        "store them as linear layers.",
+        stacklevel=5,
     )
-    return list(map(owner_of, stored)) if all(is_layer) else []
+
+
+def _stored_layers(model: nn.Module, name: str, weight: torch.Tensor) -> list[str]:
+    """The linear layers that a checkpoint has for this weight, if their rows are its rows. Experts make several."""
+    for width in (weight.shape[-1], 1):  # the weight, and its scales
+        stored = as_originally_stored(model, {name: View.zeros((*weight.shape[:-1], width), weight.dtype)})
+        if not all(key.endswith(".weight") and view.layout.shape[1:] == (width,) for key, view in stored.items()):
+            return []
+    return list(map(owner_of, stored))
 
 
 def _encode(model: nn.Module, weights: Weights, scheme: Scheme) -> tuple[Checkpoint, Checkpoint]:
@@ -137,13 +142,8 @@ def _encode(model: nn.Module, weights: Weights, scheme: Scheme) -> tuple[Checkpo
 
 def _as_stored(model: nn.Module, codes: Checkpoint, scales: Checkpoint) -> Checkpoint:
     """Scales go through the same renaming and splitting as their weights."""
-    codes, scales = as_originally_stored(model, codes), as_originally_stored(model, scales)
-    stored: dict[str, View] = {}
-    for key, view in codes.items():
-        if key not in scales or scales[key].layout.shape != (view.layout.shape[0], 1):
-            raise OutsizeError(f"Checkpoints do not store {key!r} row by row. Name its module in ignore.")
-        stored |= {key: view, f"{key}_scale": scales[key]}
-    return stored
+    stored_scales = {f"{key}_scale": view for key, view in as_originally_stored(model, scales).items()}
+    return as_originally_stored(model, codes) | stored_scales
 
 
 @contextmanager

@@ -9,9 +9,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from outsize.checkpoint.folder import Checkpoint
-from outsize.checkpoint.layout import Layout
-from outsize.checkpoint.source import Source, View
-from outsize.checkpoint.stored import StoredTensor
+from outsize.checkpoint.stored import StoredTensor, snapshot_of
 from outsize.errors import CheckpointError
 
 _PLAIN = nn.Module._load_from_state_dict
@@ -35,7 +33,7 @@ def converted(model: nn.Module, checkpoint: Checkpoint, metadata: Mapping[str, A
             versions = metadata.get(prefix[:-1])
             if not _prepare(module, state, prefix, dict(versions) if isinstance(versions, dict) else {}):
                 skipped.append(f"the copying in {type(module).__name__}._load_from_state_dict")
-            views = {key: _view_of(value) for key, value in state.items() if isinstance(value, torch.Tensor)}
+            views = {key: snapshot_of(value) for key, value in state.items() if isinstance(value, torch.Tensor)}
         children = {f"{prefix}{name}.": child for name, child in module._modules.items() if child is not None}
         shares: dict[str, Checkpoint] = {name: {} for name in children}
         for key, view in views.items():
@@ -77,10 +75,3 @@ def _prepare(module: nn.Module, state: dict[str, Any], prefix: str, versions: di
         state.clear()
         state.update(to_copy[0])
     return is_honoured
-
-
-def _view_of(tensor: torch.Tensor) -> View:
-    if isinstance(tensor, StoredTensor) and (recipe := tensor.recipe):
-        return recipe
-    elements = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
-    return View(Source.in_memory(elements.view(-1)), Layout.of(elements))

@@ -90,8 +90,18 @@ class StoredTensor(Storageless):
         return twin
 
 
+def snapshot_of(tensor: torch.Tensor) -> View:
+    """A tensor's recipe, or else a copy of its elements."""
+    if isinstance(tensor, StoredTensor) and (recipe := tensor.recipe):
+        return recipe
+    elements = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
+    return View(Source.in_memory(elements.view(-1)), Layout.of(elements))
+
+
 def _recipes(call: Call) -> list[View]:
     """The recipe of every tensor in the call, or nothing if one of them has none."""
+    if call.op is aten.cat.default and all(tensor.device == _CPU for tensor in call.tensors()):
+        return list(map(snapshot_of, call.tensors()))  # a few rows of padding must not bring a whole weight in
     recipes = [tensor.recipe if isinstance(tensor, StoredTensor) else None for tensor in call.tensors()]
     return [] if None in recipes else [recipe for recipe in recipes if recipe]
 
@@ -111,7 +121,7 @@ def _copy(call: Call, recipes: list[View]) -> StoredTensor | None:
 
 
 def _cat(call: Call, recipes: list[View]) -> StoredTensor | None:
-    shaped = call.run(Storageless._on_meta)
+    shaped = call.op([torch.empty_like(part, device="meta") for part in call.args[0]], *call.args[1:], **call.kwargs)
     if not shaped.is_contiguous():
         return None
     dim = (call.args[1] if len(call.args) > 1 else call.kwargs.get("dim", 0)) % shaped.ndim
