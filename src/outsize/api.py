@@ -110,6 +110,8 @@ def plan(
 
 def save(model: nn.Module, folder: str | os.PathLike[str], *, max_shard_size: int | str = "5GB") -> None:
     """Writes standard safetensors, and the config if the model has one. The folder's checkpoint changes in one step."""
+    if not isinstance(model, nn.Module):
+        raise OutsizeError(f"save takes one model, not a {type(model).__name__}. A pipeline has save_pretrained.")
     saving.save(model, folder, max_shard_size)
 
 
