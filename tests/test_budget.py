@@ -198,3 +198,122 @@ def test_a_process_stays_inside_the_budget(large_file, budget, dtype, rows, cold
     evict(large_file) if cold else large_file.read_bytes()
     command = [sys.executable, "-c", MEASURE, large_file, json.dumps([budget, dtype, rows])]
     assert int(subprocess.check_output(command)) <= budget * 1.05 + 64 * MB
+
+
+def frozen(tmp_path, target, limits, build=deep):
+    plain, model = twins(build, tmp_path, target, max_memory=limits, reserve=10 * MB)
+    return plain.requires_grad_(False), model.requires_grad_(False)
+
+
+def resident_bytes(model):
+    lazy = offloaded(model)
+    return sum(weight.nbytes for name, weight in model.named_parameters() if name not in lazy)
+
+
+@pytest.mark.parametrize("entry", ["forward", "submodule"])
+def test_a_call_that_passes_no_hook_is_watched(tmp_path, target, limits, entry):
+    plain, model = twins(lambda: nn.Sequential(Hoarder()), tmp_path, target, max_memory=limits, reserve=10 * MB)
+    at_first, x = offloaded(model), target.randn(8, 1024)
+    call = model.forward if entry == "forward" else model[0]
+    with torch.no_grad():
+        expected = plain(x)
+        release_cached(target.key)
+        assert_same(call(x), expected)
+        assert len(offloaded(model)) > len(at_first) + 10
+        with pytest.raises(outsize.BudgetError, match="this call needs about"):
+            call(target.randn(32, 1024))
+        kept = []
+        for _ in range(3):  # each call is a new one, though its frame may lie where the last one's did
+            kept.append(torch.ones(100 * MB, dtype=torch.uint8, device=target.device))
+            call(x[:1])
+    assert len(offloaded(model)) < len(at_first) + 10
+
+
+class Saver(nn.Module):
+    """Its graph keeps 2 MB for every layer, which no estimate foresees."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = deep()
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = layer(x) * 1.7
+            x = x * torch.ones(64, *x.shape, device=x.device)[0]
+            time.sleep(0.003)
+        return x
+
+
+def test_frozen_residents_give_way_although_the_graph_has_saved_them(tmp_path, target, limits):
+    plain, model = frozen(tmp_path, target, limits, Saver)
+    before, x = resident_bytes(model), target.randn(8, 1024).requires_grad_()
+    expected = torch.autograd.grad(plain(x).sum(), x)
+    release_cached(target.key)
+    loss = model(x).sum()
+    assert resident_bytes(model) < before - 90 * MB
+    assert_same(torch.autograd.grad(loss, x), expected)
+    assert outsize.stats(model).peak_bytes[target.key] <= limits[target.key] * 1.05
+
+
+def test_graphs_that_await_one_backward_add_up(tmp_path, target, limits):
+    plain, model = frozen(tmp_path, target, limits, Saver)
+    before, x = resident_bytes(model), target.randn(3, 1024).requires_grad_()
+    expected = torch.autograd.grad(sum(plain(x * scale).sum() for scale in (1, 2, 3)), x)
+    release_cached(target.key)
+    loss = sum(model(x * scale).sum() for scale in (1, 2, 3))
+    assert resident_bytes(model) < before - 100 * MB
+    assert_same(torch.autograd.grad(loss, x), expected)
+    with torch.no_grad():
+        model(x[:1])
+    assert resident_bytes(model) > before - 50 * MB
+
+
+def test_editing_a_saved_resident_before_backward_is_still_an_error(tmp_path, target, limits):
+    if target.kind == "sim":
+        pytest.skip("any error in backward aborts a device that is written in Python")
+    _, model = frozen(tmp_path, target, limits)
+    loss = model(target.randn(2, 1024).requires_grad_()).sum()
+    next(weight for name, weight in model.named_parameters() if name not in offloaded(model)).mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_residents_give_way_to_gradients_and_to_the_optimizers_state(tmp_path, target, limits):
+    plain, model = frozen(tmp_path, target, limits)
+    before, x, trained, sizes = resident_bytes(model), target.randn(256, 1024), offloaded(model)[:15], []
+    for net in (plain, model):
+        optimizer = torch.optim.SGD(
+            [net.get_parameter(name).requires_grad_() for name in trained], momentum=0.9, foreach=False
+        )
+        release_cached(target.key)
+        net(x).sum().backward()
+        sizes.append(resident_bytes(net))
+        optimizer.step()
+    with torch.no_grad():
+        assert_same(model(x), plain(x))
+    assert sizes[1] < before - 25 * MB and resident_bytes(model) < before - 105 * MB
+
+
+def test_a_backward_that_cannot_fit_warns_and_gives_the_gradients(tmp_path, target):
+    plain, model = twins(lambda: deep(50), tmp_path, target, max_memory=target.limits(40 * MB), reserve=MB)
+    x = target.randn(256, 1024)[:128]
+    release_cached(target.key)
+    with pytest.warns(UserWarning, match="backward needs at least"):
+        model(x).sum().backward()
+    plain(x).sum().backward()
+    assert_same([weight.grad for weight in model.parameters()], [weight.grad for weight in plain.parameters()])
+
+
+def test_modules_that_are_replaced_or_wrapped_count_and_give_way(tmp_path, target, limits):
+    plain, model = twins(deep, tmp_path, target, max_memory=limits, reserve=10 * MB)
+    before, x = resident_bytes(model), target.randn(8, 1024)
+    for net in (plain, model):
+        torch.manual_seed(1)
+        net[0] = nn.Sequential(nn.Linear(1024, 8192), nn.Linear(8192, 1024)).to(target.device)
+        for layer in net[1:]:
+            nn.utils.parametrize.register_parametrization(layer, "weight", nn.Identity())
+    with torch.no_grad():
+        assert_close(model(x), plain(x))
+        assert resident_bytes(model) <= before + 35 * MB  # of 67 added
+        assert_close(model(large := target.randn(2500, 1024))[:8], plain(large[:8]))
+    assert resident_bytes(model) < before - 40 * MB

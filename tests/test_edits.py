@@ -1,10 +1,13 @@
 """An edit of an offloaded weight lasts, or is refused. It is never dropped, and never reaches the checkpoint."""
 
 import copy
+import threading
 
 import pytest
 import torch
-from models import WIDTH, Block, Net, assert_same, offloaded, twins
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from models import WIDTH, Block, Net, assert_close, assert_same, offloaded, twins
 from torch import nn
 
 import outsize
@@ -35,14 +38,14 @@ def test_an_edit_lasts_and_reaches_neither_the_checkpoint_nor_a_copy(tmp_path, t
     assert (tmp_path / "model.safetensors").read_bytes() == stored
 
 
-@pytest.mark.parametrize("foreach", [False, True])
-def test_optimizer_steps_give_the_plain_models_weights(tmp_path, target, foreach):
-    if foreach and target.kind == "sim":
-        pytest.skip("the simulated device has no foreach kernels")
+@pytest.mark.parametrize("kernel", [{"foreach": False}, {"foreach": True}, {"fused": True}], ids=str)
+def test_optimizer_steps_give_the_plain_models_weights(tmp_path, target, kernel):
+    if any(kernel.values()) and target.kind == "sim":
+        pytest.skip("the simulated device has no kernels for lists")
     plain, model = twins(lambda: nn.Sequential(Block(), Block()), tmp_path, target, device_map="disk")
     x = target.randn(4, WIDTH)
     for net in (plain, model):
-        optimizer = torch.optim.AdamW(net.parameters(), lr=0.01, foreach=foreach)
+        optimizer = torch.optim.AdamW(net.parameters(), lr=0.01, **kernel)
         for _ in range(2):
             net(x).square().mean().backward()
             optimizer.step(), optimizer.zero_grad()
@@ -98,6 +101,100 @@ def test_what_cannot_be_done_is_refused_and_changes_nothing(tmp_path, target):
     outsize.dispatch(model, max_memory=target.limits(1_000_000, host=1_000_000), reserve=0)
     with pytest.raises(outsize.OutsizeError, match="before the weight moved"):
         earlier.zero_()
-    with pytest.raises(outsize.BudgetError, match=r"'weight' \(4MB\) is larger than the staging"):
-        model.weight.data.zero_()
     assert_same(model.state_dict(), plain.state_dict())
+
+
+def larger_than_the_staging(folder, target):
+    limits = target.limits(300_000, host=300_000)
+    return twins(lambda: nn.Linear(500, 400), folder, target, max_memory=limits, reserve=0, offload_dir=folder)
+
+
+LARGE_EDITS = EDITS | {
+    "by a row and a column": lambda net: net.weight.data.add_(net.weight.data[0] * 2).mul_(net.bias.data[:, None]),
+    "under a mask": lambda net: net.weight.data.masked_fill_(net.weight.data > 0, 0),
+    "by indices": lambda net: net.weight.data.index_fill_(0, torch.tensor([3, 399]).to(net.weight.device), 1),
+    "of every other column": lambda net: net.weight.data[:, ::2].neg_(),
+    "as another type": lambda net: net.weight.data.view(torch.int32).bitwise_and_(-256),
+}
+
+
+@pytest.mark.parametrize("edit", LARGE_EDITS.values(), ids=LARGE_EDITS)
+def test_a_weight_larger_than_the_staging_is_edited(tmp_path, target, edit):
+    plain, model = larger_than_the_staging(tmp_path, target)
+    edit(plain), edit(model)
+    assert "weight" in offloaded(model)
+    assert_same(model.state_dict(), plain.state_dict())
+
+
+def test_any_view_of_a_large_weight_is_edited(tmp_path, target):
+    plain, model = larger_than_the_staging(tmp_path, target)
+    cut = st.builds(slice, st.just(0) | st.integers(0, 150), st.integers(151, 600), st.integers(1, 3))
+
+    @settings(max_examples=25)
+    @given(st.sampled_from([(400, 500), (2, 200, 500)]), st.tuples(cut, cut), st.booleans())
+    def check(shape, cuts, transposed):
+        views = [net.weight.data.view(shape)[..., *cuts] for net in (plain, model)]
+        views = [view.transpose(0, -1) if transposed else view for view in views]
+        term = target.randn(views[0].shape)
+        assert all(view.add_(term) is view for view in views)
+        assert_same(model.weight, plain.weight)
+
+    check()
+
+
+def test_optimizers_step_a_weight_larger_than_the_staging(tmp_path, target):
+    plain, model = larger_than_the_staging(tmp_path, target)
+    kernels = [{"foreach": False}] if target.kind == "sim" else [{"foreach": False}, {"foreach": True}, {"fused": True}]
+    for net in (plain, model):
+        for kernel in kernels:
+            net.weight.grad, net.bias.grad = net.weight.data.sin(), net.bias.data.sin()
+            torch.optim.AdamW(net.parameters(), lr=0.01, **kernel).step()
+    assert_close(model.state_dict(), plain.state_dict(), 1e-6)
+
+
+def test_an_edit_that_needs_a_whole_weight_beyond_the_budget_is_refused(tmp_path, target):
+    plain, model = twins(
+        lambda: nn.Linear(4000, 5000), tmp_path, target, max_memory=target.limits(10**7, host=10**7), reserve=0
+    )
+    with pytest.raises(outsize.BudgetError, match="needs about"):
+        model.weight.data.normal_()
+    for net in (plain, model):
+        net.weight.data[-8:].tril_()
+    assert_same(model.state_dict(), plain.state_dict())
+
+
+def test_an_edit_that_fails_half_way_changes_nothing(tmp_path, target):
+    plain, model = larger_than_the_staging(tmp_path, target)
+    divisors = torch.ones(400, 1, dtype=torch.int32, device=target.device)
+    for net in (plain, model):
+        net.requires_grad_(False).weight.data = (net.weight.data * 1000).int()
+    divisors[-1], files = 0, set(tmp_path.rglob("*.bin"))
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        model.weight.remainder_(divisors)
+    assert_same(model.weight, plain.weight)
+    assert set(tmp_path.rglob("*.bin")) == files
+
+
+@pytest.mark.parametrize("edit", [EDITS["in place"], EDITS["by assignment"]], ids=["in place", "by assignment"])
+def test_edits_between_calls_leave_one_file_each_and_keep_the_readers(tmp_path, target, edit):
+    plain, model = twins(lambda: nn.Sequential(Block(), Block()), tmp_path, target, device_map="disk")
+    x, threads = target.randn(4, WIDTH), []
+    with torch.no_grad():
+        for _ in range(5):
+            assert_same(model(x), plain(x))
+            threads.append({thread for thread in threading.enumerate() if thread.name == "outsize-read"})
+            edit(model[1].up), edit(plain[1].up)
+    assert len(list((tmp_path / "cache").rglob("*.bin"))) == 1
+    assert threads[-1] <= threads[1]
+
+
+def test_a_part_of_a_model_is_cast_and_stays_offloaded_and_tied(tmp_path, target, placement):
+    if target.kind == "sim":
+        pytest.skip("Module.to replaces the parameters on a device that torch does not know")
+    plain, model = twins(Net, tmp_path, target, **placement)
+    lazy, tokens = offloaded(model), target.tokens(2, 3)
+    for net in (plain, model):
+        for part in net.children():
+            part.to(torch.float64)
+    assert offloaded(model) == lazy and model.head.weight is model.embed.weight
+    assert_close(model(tokens), plain(tokens), 1e-12)

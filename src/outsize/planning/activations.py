@@ -17,6 +17,7 @@ class Need(NamedTuple):
     tokens: int
     likely: int
     certain: int  # at the very end of the call, past the last weight, where nothing measures it
+    backward: int = 0  # on top of that, before backward reaches a weight
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,11 @@ class Activations:
         logits = self.vocabulary * max(logit_rows * self.itemsize + choosing, loss)
         cache = 0 if kwargs.get("use_cache") is False else int(self.cache * cache_share)
         blocks = tokens * (self.working + cache + tokens // batch * self.attention)
-        return Need(tokens, blocks + logits, self.vocabulary * loss)
+        # Backward keeps the log-softmax and has two float32 gradients of that size, in place of the copy.
+        backward = 0
+        if isinstance(labels, torch.Tensor) and torch.is_grad_enabled():
+            backward = self.vocabulary * (labels.numel() * (12 + self.itemsize) - loss)
+        return Need(tokens, blocks + logits + backward, self.vocabulary * loss, backward)
 
     def _predictions(self, kwargs: dict[str, Any], tokens: int) -> int:
         """Sounds, images and an encoder's text get no logits of their own."""

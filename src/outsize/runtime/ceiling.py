@@ -1,8 +1,12 @@
 """Keeps one device inside its budget while the model runs."""
 
 import time
+import warnings
+import weakref
+from collections.abc import Sequence
 
 import torch
+from torch.autograd.graph import Node
 
 from outsize.accelerator import Device
 from outsize.errors import BudgetError
@@ -23,18 +27,28 @@ _LARGE_OPERATOR = MiB
 _SAMPLE_SECONDS = 0.02
 
 
+class _Graph:
+    """The activations that one call has saved for backward. The graph's nodes keep this alive."""
+
+    nbytes = 0
+
+
 class Ceiling:
     """Note [What a call uses]
 
     A call is charged with the tensors that it is passed and with all that the process gains while it runs. What the
     process gains between calls is the program's own. When the charge outgrows the reserve, resident weights give way,
     and they come back at the start of a call that leaves room for them.
+
+    What training keeps between calls is charged too: graphs that await their backward, gradients and optimizers' state.
+    Backward continues the latest call. Weights give way to all these, but none is ever refused, which would leave a
+    step half done.
     """
 
     def __init__(self, plan: Plan, device: Device, residents: Residents, streamer: Streamer, draft: Draft) -> None:
         self._plan = plan
         self._device = device
-        self._residents = residents
+        self.residents = residents
         self._streamer = streamer
         self._draft = draft
         self._cache = streamer.caches[device]
@@ -44,61 +58,98 @@ class Ceiling:
         self._stranded_by_program = stranded_bytes(device)
         self._programs: int | None = None  # the memory that is not the model's
         self._inherited = 0  # charged, though the call found it there: leftovers, or small gains of the program's
-        self._tokens = self._carried = self._estimate = self._growth = self._charged = self._graphs = 0
+        self._carried = self._kept = self._estimate = self._growth = self._charged = self._compiled = 0
+        self._need = Need(0, 0, 0)
+        self._graph = _Graph()
+        self._graphs: weakref.WeakSet[_Graph] = weakref.WeakSet()
+        self._has_warned = False
         self._next_measurement = 0.0
         self.peak = residents.nbytes + draft.planned_bytes[device]
 
-    def begin_call(self, need: Need, carried: int) -> None:
-        tokens, estimate, certain = need
-        if tokens >= self._tokens:  # what the last call really took is a better guide, if this one is no smaller
-            estimate = max(estimate, self._growth)
-        self._tokens, self._carried, self._estimate, self._growth = tokens, carried, estimate, 0
-        self._graphs = graphs_compiled()
-        needed, margin = carried + estimate, self._reserve // 8
-        gain = self._measure() - carried
+    def begin_call(self, need: Need, carried: int, training: int) -> None:
+        # What the last call really took is a better guide, if this one is no smaller.
+        estimate = max(need.likely, self._growth) if need.tokens >= self._need.tokens else need.likely
+        self._need, self._carried, self._estimate, self._growth = need, carried, estimate, 0
+        self._kept, self._graph = training + sum(graph.nbytes for graph in self._graphs), _Graph()
+        self._compiled = graphs_compiled()
+        needed, margin = carried + self._kept + estimate, self._reserve // 8
+        gain = self._measure() - carried - self._kept
         if gain < 0 and self._programs is not None:
             self._programs += gain
         lent = self._cache.planned - self._cache.capacity
-        has_room = self._residents.that_fit(self._allowed - needed - margin) or (
+        has_room = self.residents.that_fit(self._allowed - needed - margin) or (
             lent and self._allowed > needed + 2 * margin
         )
         if self._programs is None or has_room or gain + needed > self._threshold:
             self._attribute_to_program()
             if has_room:
-                self._residents.come_back(self._residents.that_fit(self._allowed - needed - margin))
+                self.residents.come_back(self.residents.that_fit(self._allowed - needed - margin))
                 self._cache.resize(self._cache.capacity + max(self._allowed - needed - margin, 0))
         self._inherited = max(self._measure() - carried, 0)
         self._make_way(self._charged, estimate)
-        if certain and carried + certain > self._threshold:
-            raise self._refusal(needed)
+        if need.certain and carried + need.certain > self._threshold:
+            raise self._refusal(carried + estimate)
         self._record(self._charged)
 
-    def end_call(self) -> None:
+    def end_call(self, graph: Sequence[Node]) -> None:
         self._record(self._measure())
+        self._note_graph(graph)
+        self.residents.detach_from(graph)
+
+    def end_backward(self) -> None:
+        self._record(self._measure())
+        self._graphs = weakref.WeakSet()
 
     def is_due(self, likely: int) -> bool:
         return likely >= _LARGE_OPERATOR or time.monotonic() >= self._next_measurement
 
-    def make_room(self, certain: int, likely: int) -> None:
+    def make_room(self, certain: int, likely: int, graph: Sequence[Node]) -> None:
         """Before an operator that is `certain` to allocate so many bytes, and with its neighbours `likely` more."""
-        charged = self._measure()
-        self._record(charged)
-        self._growth = max(self._growth, charged + likely - self._carried - self._inherited)
-        self._make_way(charged, likely)
+        self._prepare_for(max(likely, self._need.certain + self._need.backward), graph)
+        self._note_graph(graph)
+        if graph:  # what it holds now will still be there when the loss is computed
+            certain = max(certain, self._need.certain)
         if self._charged + certain > self._threshold:
             release_cached(self._device)
             if self._measure() + certain - self._inherited > self._threshold:
                 raise self._refusal(max(self._charged + certain, self._carried + self._estimate))
         self._record(self._charged + certain)
 
+    def make_room_in_backward(self, likely: int, graph: Sequence[Node]) -> None:
+        self._prepare_for(likely, graph)
+        if self._charged > self._threshold:
+            release_cached(self._device)
+            if self._measure() > self._threshold + self._noise and not self._has_warned:
+                self._has_warned = True
+                needed = self._plan.budget.limits[self._device] - self._allowed + self._charged
+                advice = ", and goes on beyond it. Raise max_memory, train fewer weights, or use a smaller input."
+                warnings.warn(
+                    str(self._plan.budget.too_small(self._device, "backward needs at least", needed, advice)),
+                    stacklevel=1,
+                )
+
+    def _prepare_for(self, likely: int, graph: Sequence[Node]) -> None:
+        charged = self._measure()
+        self._record(charged)
+        self._growth = max(self._growth, charged + likely - self._carried - self._inherited)
+        if charged + likely > self._threshold:
+            self.residents.detach_from(graph)
+            self._make_way(charged, likely)
+
+    def _note_graph(self, nodes: Sequence[Node]) -> None:
+        for node in nodes:
+            node.metadata[self._graph] = None  # type: ignore[index]
+            self._graphs.add(self._graph)
+        self._graph.nbytes = max(self._charged - self._carried - self._inherited, 0)
+
     @property
     def _held(self) -> int:
         staging = self._streamer.allocated_bytes(self._device)
-        return self._residents.nbytes + staging + self._draft.held_bytes(self._device)
+        return self.residents.nbytes + staging + self._draft.held_bytes(self._device)
 
     @property
     def _allowed(self) -> int:
-        cache, residents = self._cache, self._residents
+        cache, residents = self._cache, self.residents
         vacated = cache.planned - cache.capacity + residents.planned_bytes - residents.nbytes
         return self._reserve + vacated + self._draft.vacated_bytes(self._device)
 
@@ -109,17 +160,17 @@ class Ceiling:
     def _attribute_to_program(self) -> None:
         """Whatever the allocator cannot give back is the program's, short of the holes between the model's tensors."""
         release_cached(self._device)
-        self._residents.recount()
-        rounding = self._residents.nbytes - self._residents.exact_bytes
+        self.residents.recount()
+        rounding = self.residents.nbytes - self.residents.exact_bytes
         holes = max(stranded_bytes(self._device) - self._stranded_by_program - rounding, 0)
-        self._programs = used_bytes(self._device) - self._held - self._carried - holes
+        self._programs = used_bytes(self._device) - self._held - self._carried - self._kept - holes
 
     def _make_way(self, charged: int, more: int) -> None:
         # The allocator's leftovers count at first. Were they only released, they would be back by the next operator.
         while charged + more > self._threshold and not is_inside_graph():
             if self._cache.capacity:
                 self._cache.resize(self._cache.capacity - (charged + more - self._allowed))
-            elif not (self._residents.give_way(charged + more - self._allowed) or self._draft.give_way(self._device)):
+            elif not (self.residents.give_way(charged + more - self._allowed) or self._draft.give_way(self._device)):
                 return
             release_cached(self._device)
             charged = self._measure()  # a GPU may have freed less than the weights' size
@@ -127,8 +178,8 @@ class Ceiling:
     def _measure(self) -> int:
         self._next_measurement = time.monotonic() + _SAMPLE_SECONDS
         beside_weights = used_bytes(self._device) - self._held
-        if self._graphs != (graphs := graphs_compiled()):  # the compiler's memory is the program's
-            self._graphs, self._programs = graphs, beside_weights - self._charged
+        if self._compiled != (graphs := graphs_compiled()):  # the compiler's memory is the program's
+            self._compiled, self._programs = graphs, beside_weights - self._charged
         self._charged = beside_weights - (self._programs or 0)
         return self._charged
 
@@ -141,5 +192,5 @@ class Ceiling:
         advice = ", with all weights offloaded that can be. Raise max_memory or reserve, or use a smaller input"
         if is_inside_graph():
             advice = f", as weights cannot give way inside a compiled graph. Raise reserve above {format_size(needed)}"
-        advice += ", or call under torch.no_grad()." if torch.is_grad_enabled() else "."
+        advice += ", or use gradient checkpointing or torch.no_grad()." if torch.is_grad_enabled() else "."
         return self._plan.budget.too_small(self._device, "this call needs about", total, advice)

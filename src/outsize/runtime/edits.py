@@ -1,27 +1,45 @@
 """Changes offloaded weights. The checkpoint is never touched: the new value goes to the offload folder or the host."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
+from outsize.checkpoint.layout import Layout
+from outsize.checkpoint.source import Source
 from outsize.checkpoint.storageless import Call, Storageless
-from outsize.errors import BudgetError, OutsizeError
-from outsize.planning.sizes import format_size
+from outsize.errors import OutsizeError
+from outsize.planning.budget import MiB
+
+# A copy up to this size is taken from the reserve, and a larger one takes the place of the rings.
+_SMALL_COPY = 16 * MiB
+_ON_LISTS = ("_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad")
+# These work element by element too, but lack torch's tag for it.
+_ELEMENTWISE = ("copy_", "fill_", "zero_", "masked_fill_", *_ON_LISTS)
 
 
 def write(call: Call, written: Sequence[Storageless]) -> Any:
     """Runs an operator on copies of the weights that it writes to, and stores them."""
-    backings = list({id(tensor._backing): tensor._backing for tensor in written}.values())
-    if len(backings) > 1 and call.op._opname.startswith("_foreach_"):  # an optimizer step, on the whole model
+    if call.op._opname.startswith(_ON_LISTS) and len(call.args[0]) > 1:  # an optimizer step, on the whole model
         for index in range(len(call.args[0])):
             call.op(
                 *(value[index : index + 1] if isinstance(value, list) else value for value in call.args), **call.kwargs
             )
         return None
+    backings = list({id(tensor._backing): tensor._backing for tensor in written}.values())
     for backing in backings:
         _require_editable(backing, call)
-    copies = {id(backing): backing.streamer.read_for_edit(backing.weight) for backing in backings}
+    if len(written) == 1 and _needs_tiles(call, target := written[0]):
+        backing = target._backing
+        backing.streamer.replace(backing.weight, backing.spill.write_pieces(backing.weight.name, _edited(call, target)))
+        return target if call.op._schema.returns else None
+    return _write_whole(call, backings)
+
+
+def _write_whole(call: Call, backings: Sequence[Any]) -> Any:
+    copies = {id(backing): _read(backing, backing.weight.source, call) for backing in backings}
     stand_ins: dict[int, tuple[torch.Tensor, Storageless]] = {}
 
     def stand_in(lazy: Storageless) -> torch.Tensor:
@@ -42,17 +60,76 @@ def write(call: Call, written: Sequence[Storageless]) -> Any:
     return stand_ins.get(id(result), (None, result))[1]
 
 
+def _needs_tiles(call: Call, target: Storageless) -> bool:
+    """A weight that fits the staging is edited whole, since a few kernels round the end of a tile differently."""
+    weight = target._backing.weight
+    is_in_place = call.op._opname.endswith("_") and len(call.op._schema.returns) <= 1 and call.tensors()[0] is target
+    return is_in_place and target.dtype == weight.source.dtype and _excess(target._backing, weight.source) > 0
+
+
+def _edited(call: Call, target: Storageless) -> Iterator[torch.Tensor]:
+    """All the new elements of the weight that `target` is a view of, in order."""
+    backing, source = target._backing, target._backing.weight.source
+    tile_bytes = min(backing.streamer.transfer.tile_bytes(backing.weight.device), _SMALL_COPY)
+
+    def unchanged(start: int, stop: int) -> Iterator[torch.Tensor]:
+        return (backing.streamer.read_now(piece, "cpu") for _, piece in source.slice(start, stop).pieces(tile_bytes))
+
+    done = 0
+    for part in _tiles(call, max(tile_bytes // target.itemsize, 1)):
+        tile = part.tensors()[0]
+        layout = Layout.of(tile)
+        yield from unchanged(done, layout.offset)
+        done = layout.offset + layout.extent
+        elements = _read(backing, source.slice(layout.offset, done), call)
+        part.run(partial(_in_place_of, tile, layout.at(0).over(elements)))
+        yield elements
+    yield from unchanged(done, source.numel)
+
+
+def _in_place_of(tile: torch.Tensor, real: torch.Tensor, lazy: Storageless) -> torch.Tensor:
+    return real if lazy is tile else lazy
+
+
+def _tiles(call: Call, limit: int) -> Iterator[Call]:
+    """The call on stretches of its first tensor that follow each other, if the operator allows that."""
+    layout = Layout.of(call.tensors()[0])
+    is_elementwise = torch.Tag.pointwise in call.op.tags or call.op._opname.startswith(_ELEMENTWISE)
+    if not is_elementwise or layout.extent <= limit:
+        yield call
+        return
+    dim = layout.outer_dim
+    if layout.narrow(dim, 0, 1).extent > layout.stride[dim]:  # its rows interleave
+        yield call
+        return
+    for start, length in layout.cuts(limit):
+        cut = partial(_cut, layout.shape, dim, start, length)
+        yield from _tiles(Call(call.op, *tree_map_only(torch.Tensor, cut, (call.args, call.kwargs))), limit)
+
+
+def _cut(shape: Sequence[int], dim: int, start: int, length: int, tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.expand(shape).narrow(dim, start, length) if tensor.ndim else tensor
+
+
+def _read(backing: Any, source: Source, call: Call) -> torch.Tensor:
+    if (excess := _excess(backing, source)) > 0:
+        backing.make_room(excess, excess, call)
+    if source.nbytes > _SMALL_COPY:
+        backing.streamer.close()
+    with torch.inference_mode(False):
+        return backing.streamer.read_now(source, backing.weight.device)
+
+
+def _excess(backing: Any, source: Source) -> int:
+    return source.nbytes - backing.streamer.transfer.largest(backing.weight.device)
+
+
 def _require_editable(backing: Any, call: Call) -> None:
-    name, largest = backing.weight.name, backing.streamer.transfer.largest(backing.weight.device)
     if torch.Tag.inplace_view in call.op.tags:
         raise _reshaping(backing, call)
     if backing.is_stale:
+        name = backing.weight.name
         raise OutsizeError(f"This view of {name!r} is from before the weight moved. Take it from the model again.")
-    if backing.nbytes > largest:
-        raise BudgetError(
-            f"{name!r} ({format_size(backing.nbytes)}) is larger than the staging ({format_size(largest)}), so it "
-            "cannot be edited while offloaded. Raise max_memory, or keep it resident with device_map."
-        )
 
 
 def _reshaping(backing: Any, call: Call) -> OutsizeError:

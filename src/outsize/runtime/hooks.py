@@ -58,6 +58,11 @@ class CallHook(Hook):
     def __reduce__(self) -> Any:
         return CallHook, ()  # a copy of the model must not move the original's weights
 
+    def attach(self, module: nn.Module) -> None:
+        super().attach(module)
+        if self._runtime:
+            self._runtime.members.follow(module)
+
     @uncompiled
     def before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if torch.compiler.is_dynamo_compiling():  # the model is being traced as a part of something larger
@@ -74,7 +79,7 @@ class CallHook(Hook):
         thread = threading.get_ident()
         if self._runtime and self._calls.get(thread) == id(module):
             del self._calls[thread]
-            self._runtime.end_call()
+            self._runtime.end_call(output)
 
 
 class _Preloaded(nn.Parameter):

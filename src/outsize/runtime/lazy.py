@@ -7,7 +7,7 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 
-from outsize.accelerator import Device, torch_device
+from outsize.accelerator import torch_device
 from outsize.checkpoint.layout import Layout
 from outsize.checkpoint.source import InMemory, Source
 from outsize.checkpoint.spill import Spill
@@ -21,17 +21,19 @@ from outsize.transfer.loader import pinned_copy
 T = TypeVar("T")
 
 
+class NoPointerError(OutsizeError, NotImplementedError):
+    """Libraries that can do without a pointer catch the second, which torch raises for a tensor without storage."""
+
+
 class Backing:
     """What a lazy weight and its views share."""
 
-    def __init__(
-        self, weight: Offloaded, streamer: Streamer, spill: Spill, make_room: Callable[[Device, int, int], None]
-    ) -> None:
+    def __init__(self, weight: Offloaded, streamer: Streamer, spill: Spill, make_room: Callable[..., None]) -> None:
         self.weight = weight
         self.streamer = streamer
-        self._spill = spill
+        self.spill = spill
         self._make_room = make_room
-        # Takes the bytes that an operator is sure to allocate, and those that it and its neighbours may.
+        # Takes the bytes that an operator is sure to allocate, those that it and its neighbours may, and the call.
         self.make_room = partial(make_room, weight.device)
         self.nbytes = weight.source.nbytes
         self.device = torch_device(weight.device)
@@ -42,10 +44,20 @@ class Backing:
         """Puts new elements in the tier that the weight is in."""
         if isinstance(self.weight.device, int) and not self.weight.source.is_on_disk:
             return Source.in_memory(pinned_copy(elements, self.weight.device))
-        return self._spill.write(self.weight.name, elements)
+        return self.spill.write(self.weight.name, elements)
 
     def with_source(self, source: Source) -> "Backing":
-        return Backing(replace(self.weight, source=source), self.streamer, self._spill, self._make_room)
+        return Backing(replace(self.weight, source=source), self.streamer, self.spill, self._make_room)
+
+    def succeeded_by(self, source: Source) -> "Backing":
+        """Views keep this backing and its value. The new one takes its place in the order, and frees the old file."""
+        weight = self.weight
+        if (source.dtype, source.numel) != (weight.source.dtype, weight.source.numel):
+            return self.with_source(source)
+        with self.streamer.lock:
+            self.weight = replace(weight)
+            self.streamer.replace(weight, source)
+        return Backing(weight, self.streamer, self.spill, self._make_room)
 
     def view(self, layout: Layout, dtype: torch.dtype) -> "LazyWeight":
         return LazyWeight(self, layout, dtype, self.device)
@@ -55,9 +67,10 @@ class LazyWeight(Storageless):
     _backing: Backing
 
     def materialize(self) -> torch.Tensor:
-        weight, streamer = self._backing.weight, self._backing.streamer
-        self._backing.make_room(self.nbytes, self.nbytes)
-        return streamer.copy_to(torch.empty_like(self._on_meta(), device=self.device), weight, self._layout)
+        backing = self._backing  # while this is held, making room cannot turn the tensor into a resident one
+        backing.make_room(self.nbytes, self.nbytes)
+        out = torch.empty_like(self._on_meta(), device=self.device)
+        return backing.streamer.copy_to(out, backing.weight, self._layout)
 
     def _run(self, call: Call, kind: Kind, ours: "list[LazyWeight]") -> Any:
         written = [tensor for tensor in call.written() if type(tensor) is LazyWeight] if kind is Kind.WRITE else []
@@ -87,7 +100,7 @@ class LazyWeight(Storageless):
         output_bytes = products.output_bytes(call)
         if not output_bytes and products.is_empty(call):  # an expert that no token chose
             return call.run(lambda lazy: torch.zeros((), dtype=lazy.dtype, device=lazy.device).expand(lazy.shape))
-        self._backing.make_room(output_bytes, 2 * output_bytes or products.input_bytes(call))
+        self._backing.make_room(output_bytes, 2 * output_bytes or products.input_bytes(call), call)
 
         def run(real: torch.Tensor) -> Any:
             result = call.run(lambda lazy: real if lazy is self else copies.get(id(lazy), lazy))
@@ -147,7 +160,7 @@ class LazyWeight(Storageless):
         return repr(self._backing.weight.name) if isinstance(self._backing, Backing) else "A weight"
 
     def _refuse_pointer(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise OutsizeError(
+        raise NoPointerError(
             f"{self._name} is offloaded, so it has no raw pointer. Name the class of the module that "
             "needs one in preload=[...], or use a copy: weight.clone()."
         )
@@ -167,11 +180,11 @@ class LazyWeight(Storageless):
         if value.device != self.device:
             raise OutsizeError(f"{self._name} is offloaded, so it cannot move by itself. Call .to on the whole model.")
         elements, layout = flatten(value)
-        backing = self._backing.with_source(self._backing.store(elements))
-        if layout == self._layout and elements.dtype == self.dtype:
-            self._backing = backing  # so that a graph in the making still leads to this tensor
+        source = self._backing.store(elements)
+        if layout == self._layout and source.dtype == self.dtype:
+            self._backing = self._backing.succeeded_by(source)  # a graph in the making still leads to this tensor
         else:
-            become(self, backing.view(layout, elements.dtype))
+            become(self, self._backing.with_source(source).view(layout, elements.dtype))
 
     def numpy(self, *, force: bool = False) -> Any:
         array = self.materialize().requires_grad_(self.requires_grad).numpy(force=force)

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Sequence
 
 import torch
+from torch.autograd.graph import Node
 
 from outsize.accelerator import Device, torch_device
 from outsize.checkpoint.storageless import Storageless
@@ -12,6 +13,7 @@ from outsize.planning.inventory import Role
 from outsize.planning.plan import footprint, has_own_segment
 from outsize.runtime.lazy import LazyWeight
 from outsize.runtime.residency import Tenant
+from outsize.runtime.saved_views import SavedViews
 from outsize.runtime.streamer import Streamer
 
 _SMALLEST_WORTH_MOVING = 64 * 1024
@@ -38,6 +40,7 @@ class Residents:
         self._relocate = relocate
         self._planned = {tenant for tenant in tenants if tenant.tier == device}
         self._away: list[Tenant] = []
+        self._saved = SavedViews()
         self._idle: set[Tenant] = set()
         self.planned_bytes = self.nbytes = sum(footprint(tenant.weight.nbytes, device) for tenant in self._planned)
         self.exact_bytes = sum(tenant.weight.nbytes for tenant in self._planned)  # without the allocator's rounding
@@ -57,20 +60,33 @@ class Residents:
         ]:
             self._move(leaving, False)
 
+    def admit(self, newcomers: Sequence[Tenant]) -> None:
+        """The plan has no room for them, so as many bytes give way."""
+        self._positions |= {tenant: len(self._positions) + index for index, tenant in enumerate(newcomers)}
+        self._planned.update(newcomers)
+        self.recount()
+
+    def detach_from(self, graph: Sequence[Node]) -> None:
+        """Keeps the autograd graph that leads to these nodes from holding frozen weights in place."""
+        if graph:
+            frozen = (tensor for tenant, tensor in self._present() if _is_movable(tenant, tensor))
+            self._saved.take_over(graph, {id(tensor): tensor for tensor in frozen if not tensor.requires_grad})
+
     def give_way(self, nbytes: int) -> bool:
         """Returns whether any weight could."""
         if self._streamer.serves_graphs:  # each set of residents is compiled anew, so half leave or all do
             kept = self.planned_bytes // 2
             nbytes = self.nbytes - (kept if self.nbytes - nbytes >= kept else 0)
         leaving = []
-        for tenant, tensor in sorted(self._present(), key=lambda item: self._rank(*item)):
-            if nbytes > 0 and _may_leave(tenant, tensor):
-                leaving.append(tenant)
-                nbytes -= footprint(tensor.nbytes, self._device)
-        if leaving:
-            _logger.info("%d weights give way to a large call on %s.", len(leaving), self._device)
-            self._away += [tenant for tenant in leaving if tenant in self._planned]
-            self._move(leaving, False)
+        with self._saved.loosened():
+            for tenant, tensor in sorted(self._present(), key=lambda item: self._rank(*item)):
+                if nbytes > 0 and _may_leave(tenant, tensor):
+                    leaving.append(tenant)
+                    nbytes -= footprint(tensor.nbytes, self._device)
+            if leaving:
+                _logger.info("%d weights give way to a large call on %s.", len(leaving), self._device)
+                self._away += [tenant for tenant in leaving if tenant in self._planned]
+                self._move(leaving, False)
         return bool(leaving)
 
     def that_fit(self, room: int) -> list[Tenant]:
@@ -94,13 +110,13 @@ class Residents:
             self.recount()
 
     def _present(self) -> list[tuple[Tenant, torch.Tensor]]:
-        return [
-            (tenant, tensor)
-            for tenant in self._positions
-            if (tensor := tenant.tensor) is not None
-            and not isinstance(tensor, Storageless)
-            and tensor.device == self._torch_device
-        ]
+        """The program may have tied two weights since they were placed."""
+        present: dict[int, tuple[Tenant, torch.Tensor]] = {}
+        for tenant in self._positions:
+            tensor = tenant.tensor
+            if tensor is not None and not isinstance(tensor, Storageless) and tensor.device == self._torch_device:
+                present.setdefault(id(tensor), (tenant, tensor))
+        return list(present.values())
 
     def _rank(self, tenant: Tenant, tensor: torch.Tensor) -> tuple[float, ...]:
         """Embeddings cost least to stream, and weights that would need tiles most. The rest leave evenly spread.
@@ -121,9 +137,13 @@ class Residents:
         )
 
 
-def _may_leave(tenant: Tenant, tensor: torch.Tensor) -> bool:
+def _is_movable(tenant: Tenant, tensor: torch.Tensor) -> bool:
     weight = tenant.weight
-    if weight.role is Role.FIXED or weight.preloaded_by is not None or tensor.nbytes < _SMALLEST_WORTH_MOVING:
+    return weight.role is not Role.FIXED and weight.preloaded_by is None and tensor.nbytes >= _SMALLEST_WORTH_MOVING
+
+
+def _may_leave(tenant: Tenant, tensor: torch.Tensor) -> bool:
+    if not _is_movable(tenant, tensor):
         return False
     # The tensor and the storage object made here are the only two that should hold the memory.
     return _is_unshared(tensor) and torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) <= 2

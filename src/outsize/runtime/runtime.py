@@ -1,26 +1,27 @@
 """Everything that a placed model needs while it runs."""
 
-import sys
-import threading
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from outsize.accelerator import Device, torch_device
+from outsize.accelerator import Device
 from outsize.checkpoint.layout import Layout
 from outsize.checkpoint.spill import Spill
+from outsize.checkpoint.storageless import Call
 from outsize.planning.inventory import Role, owner_of
 from outsize.planning.options import Tier
 from outsize.planning.plan import Plan
 from outsize.progress import byte_progress
+from outsize.runtime.calls import Calls
 from outsize.runtime.ceiling import Ceiling
 from outsize.runtime.draft import Draft
+from outsize.runtime.exporting import serve_safetensors
 from outsize.runtime.lazy import LazyWeight
-from outsize.runtime.meter import carried_bytes
+from outsize.runtime.members import Members
 from outsize.runtime.residency import Move, Mover, Tenant
 from outsize.runtime.residents import Residents
 from outsize.runtime.routing import Routing
@@ -41,11 +42,6 @@ class Stats:
     tokens_accepted: int = 0  # of those drafted
 
 
-class _OpenCall(NamedTuple):
-    frame: int
-    needs: dict[Device, int]
-
-
 class Runtime:
     """Nothing that this owns refers back to it or to the model, so deleting the model frees it all at once."""
 
@@ -59,16 +55,15 @@ class Runtime:
         self._mover = Mover(self._streamer, spill, _weakly(self.make_room))
         self._host_room = plan.budget.limits["cpu"] - plan.committed("cpu") - plan.reserve.get("cpu", 0)
         self._guests: set[Tenant] = set()  # residents of a GPU that wait in the host's spare room
-        self._calls: dict[int, _OpenCall] = {}  # by thread
         self._ceilings: dict[Device, Ceiling] = {}
-        self._residents: list[Residents] = []
-        self._share_of_layers: dict[Device, float] = {}
         for device in {tenant.device for tenant in tenants if tenant.tier != tenant.device}:
             own = [tenant for tenant in tenants if tenant.device == device]
             residents = Residents(device, own, plan.staging[device].ring, self._streamer, _weakly(self._relocate))
-            self._residents.append(residents)
             self._ceilings[device] = Ceiling(plan, device, residents, self._streamer, self._draft)
-            self._share_of_layers[device] = len(own) / len(tenants)
+        if plan.streamed_bytes:
+            serve_safetensors()
+        self.members = Members(tenants)
+        self._calls = Calls(plan.activations, self.members, self._ceilings)
 
     def settle(self, tensors: Sequence[torch.Tensor]) -> None:
         """Puts each tenant's tensor where the plan says."""
@@ -87,7 +82,7 @@ class Runtime:
         return_free_pages()
 
     def retire(self) -> None:
-        self._ceilings, self._residents = {}, []
+        self._ceilings.clear()
         self._draft.drop()
         self._draft = Draft()
         self._streamer.retire()
@@ -95,8 +90,8 @@ class Runtime:
     def keep(self, kept: set[Tenant], idle: set[Tenant]) -> None:
         """Has other weights be the residents, in the same room. They come at the start of a call."""
         with self._streamer.lock:
-            for residents in self._residents:
-                residents.keep(kept, idle)
+            for ceiling in self._ceilings.values():
+                ceiling.residents.keep(kept, idle)
 
     def bytes_beside_residents(self) -> dict[Device, int]:
         """The rings, the draft, and the weights that the host keeps for GPUs."""
@@ -118,40 +113,19 @@ class Runtime:
     def begin_call(self, args: Sequence[Any], kwargs: dict[str, Any], frame: FrameType) -> None:
         """The call lasts as long as `frame` runs."""
         with self._streamer.lock:
-            self._calls.pop(threading.get_ident(), None)
-            self._forget_interrupted_calls()
-            carried, needs = carried_bytes((*args, *kwargs.values())), {}
-            for device, ceiling in self._ceilings.items():
-                need = self.plan.activations.for_call(args, kwargs, self._share_of_layers[device])
-                own = carried.get(torch_device(device), 0)
-                ceiling.begin_call(need, own + sum(call.needs[device] for call in self._calls.values()))
-                needs[device] = own + need.likely
-            self._calls[threading.get_ident()] = _OpenCall(id(frame), needs)
+            self._calls.begin(args, kwargs, frame)
 
-    def end_call(self) -> None:
+    def end_call(self, output: Any) -> None:
         with self._streamer.lock:
-            if self._calls.pop(threading.get_ident(), None):
-                for ceiling in self._ceilings.values():
-                    ceiling.end_call()
+            self._calls.end(output)
 
     def _beside_residents(self, device: Device) -> int:
         return self._streamer.allocated_bytes(device) + self._draft.held_bytes(device)
 
-    def make_room(self, device: Device, certain: int, likely: int) -> None:
-        if self._calls and device in self._ceilings and self._ceilings[device].is_due(likely):
+    def make_room(self, device: Device, certain: int, likely: int, call: Call | None = None) -> None:
+        if device in self._ceilings and self._ceilings[device].is_due(likely):
             with self._streamer.lock:
-                self._forget_interrupted_calls()
-                if threading.get_ident() in self._calls:
-                    self._ceilings[device].make_room(certain, likely)
-
-    def _forget_interrupted_calls(self) -> None:
-        """After Ctrl-C, no hook says that the call has ended."""
-        for thread, call in list(self._calls.items()):
-            frame = sys._current_frames().get(thread)
-            while frame is not None and id(frame) != call.frame:
-                frame = frame.f_back
-            if frame is None:
-                del self._calls[thread]
+                self._calls.make_room(device, certain, likely, call)
 
     @property
     def _guest_bytes(self) -> int:

@@ -1,0 +1,120 @@
+"""Knows which calls are under way, and has each device's ceiling watch them."""
+
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch.autograd.graph import Node
+
+from outsize.accelerator import Device, torch_device
+from outsize.checkpoint.storageless import Call
+from outsize.planning.activations import Activations, Need
+from outsize.runtime.ceiling import Ceiling
+from outsize.runtime.compiled import is_inside_graph
+from outsize.runtime.members import Members
+from outsize.runtime.meter import carried_bytes
+from outsize.runtime.prefetch import Phase, current_phase
+from outsize.runtime.reachable import reachable_tensors
+from outsize.runtime.training import track_optimizers, training_bytes
+
+
+class _OpenCall(NamedTuple):
+    frame: int
+    needs: dict[Device, int]
+    is_current: Callable[[], object]  # a later frame may get the same id
+
+
+class _Marker:
+    """Lives as long as the frame that it is left in."""
+
+
+class Calls:
+    """Note [What a call is]
+
+    A hook announces a call of the model. Two more kinds are found when they first use an offloaded weight: a `forward`
+    that no hook saw, such as a submodule's, and a backward pass. The caller holds the streamer's lock.
+    """
+
+    def __init__(self, activations: Activations, members: Members, ceilings: Mapping[Device, Ceiling]) -> None:
+        self._activations = activations
+        self._members = members
+        self._ceilings = ceilings
+        self._open: dict[int, _OpenCall] = {}  # by thread
+        self._backward: Callable[[], object] | None = None  # the latest; gives None once it is over
+
+    def begin(self, args: Sequence[Any], kwargs: dict[str, Any], frame: FrameType, *, hooked: bool = True) -> None:
+        """The call lasts as long as `frame` runs."""
+        self._open.pop(threading.get_ident(), None)
+        self._forget_finished()
+        if newcomers := self._members.admit_newcomers():
+            for device, ceiling in self._ceilings.items():
+                ceiling.residents.admit([tenant for tenant in newcomers if tenant.device == device])
+        carried, needs = carried_bytes((*args, *kwargs.values())), {}
+        training = training_bytes(self._members.tensors()) if self._backward else {}
+        for device, ceiling in self._ceilings.items():
+            need = self._activations.for_call(args, kwargs, self._members.share_of_layers[device])
+            own, others = carried.get(torch_device(device), 0), sum(call.needs[device] for call in self._open.values())
+            ceiling.begin_call(need, own + others, training.get(torch_device(device), 0))
+            needs[device] = own + need.likely
+        is_current = (lambda: True) if hooked else weakref.ref(frame.f_locals.setdefault("<outsize>", _Marker()))
+        self._open[threading.get_ident()] = _OpenCall(id(frame), needs, is_current)
+
+    def end(self, output: Any) -> None:
+        if self._open.pop(threading.get_ident(), None):
+            nodes = _nodes_of(list(reachable_tensors([output]))) if torch.is_grad_enabled() else []
+            for ceiling in self._ceilings.values():
+                ceiling.end_call(nodes)
+
+    def make_room(self, device: Device, certain: int, likely: int, call: Call | None) -> None:
+        self._forget_finished()
+        ceiling, nodes = self._ceilings[device], _nodes_of(call.tensors()) if call else []
+        if current_phase() is not Phase.FORWARD:
+            self._watch_backward()
+            ceiling.make_room_in_backward(likely, [*nodes, *filter(None, [torch._C._current_autograd_node()])])
+        elif threading.get_ident() in self._open or self._begin_unhooked():
+            ceiling.make_room(certain, likely, nodes)
+        elif certain and call and call.op._schema.is_mutable:  # an edit that needs more than the staging
+            ceiling.begin_call(Need(0, likely, certain), 0, 0)
+
+    def _begin_unhooked(self) -> bool:
+        """Returns whether one of the model's modules is running. The outermost counts."""
+        outermost, frame = None, sys._getframe(1).f_back
+        while frame is not None and not is_inside_graph():
+            if frame.f_code.co_name == "forward" and self._members.includes(frame.f_locals.get("self")):
+                outermost = frame
+            frame = frame.f_back
+        if outermost is not None:
+            variables = dict(outermost.f_locals)
+            self.begin((), variables, outermost, hooked=False)
+        return outermost is not None
+
+    def _watch_backward(self) -> None:
+        """Backward runs on a thread for each GPU. The engine drops its callbacks when it ends, also on an error."""
+        if self._backward is None or self._backward() is None:
+            track_optimizers()
+            callback = partial(_end_backward, list(self._ceilings.values()))
+            torch.autograd.Variable._execution_engine.queue_callback(callback)
+            self._backward = weakref.ref(callback)
+
+    def _forget_finished(self) -> None:
+        """No hook reports the end of an unhooked call, nor of any after Ctrl-C."""
+        for thread, call in list(self._open.items()):
+            frame = sys._current_frames().get(thread) if call.is_current() else None
+            while frame is not None and id(frame) != call.frame:
+                frame = frame.f_back
+            if frame is None:
+                del self._open[thread]
+
+
+def _end_backward(ceilings: Sequence[Ceiling]) -> None:
+    for ceiling in ceilings:
+        ceiling.end_backward()
+
+
+def _nodes_of(tensors: Sequence[torch.Tensor]) -> list[Node]:
+    return [node for tensor in tensors if tensor.requires_grad and (node := tensor.grad_fn)]

@@ -1,0 +1,88 @@
+"""Keeps up with a model whose modules are wrapped, replaced or added after it was placed."""
+
+import weakref
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from outsize.accelerator import device_key, gpu_type
+from outsize.checkpoint.storageless import Storageless
+from outsize.planning.budget import MiB
+from outsize.planning.inventory import Role, child_name, owner_of, take_inventory
+from outsize.planning.options import ClassSet
+from outsize.runtime.residency import Tenant
+
+# An adapter's weights change in every step, and offloaded they would be written to disk each time.
+_SMALLEST_MOVABLE_NEWCOMER = 8 * MiB
+_by_module: "weakref.WeakValueDictionary[int, Members]" = weakref.WeakValueDictionary()
+
+
+class Members:
+    """A model's modules and tenants. It does not keep the model alive."""
+
+    def __init__(self, tenants: Sequence[Tenant]) -> None:
+        self._tenants = list(tenants)
+        self._roots: list[weakref.ref[nn.Module]] = []
+        self._last_seen = self._by_tensor()
+        self.has_changed = False
+        counts = Counter(tenant.device for tenant in tenants)
+        self.share_of_layers = {device: count / len(tenants) for device, count in counts.items()}
+
+    def follow(self, root: nn.Module) -> None:
+        self._roots.append(weakref.ref(root))
+        _by_module.update(dict.fromkeys(map(id, root.modules()), self))
+
+    def includes(self, module: object) -> bool:
+        return isinstance(module, nn.Module) and _by_module.get(id(module)) is self
+
+    def tensors(self) -> list[torch.Tensor]:
+        return list({id(tensor): tensor for tenant in self._tenants if (tensor := tenant.tensor) is not None}.values())
+
+    def admit_newcomers(self) -> list[Tenant]:
+        """Makes tenants of the new tensors in memory, and returns them."""
+        if not self.has_changed:
+            return []
+        roots, self._roots, self.has_changed, count = self._roots, [], False, len(self._tenants)
+        for root in (root for reference in roots if (root := reference()) is not None):
+            self.follow(root)
+            self._admit_from(root)
+        self._last_seen = self._by_tensor()
+        return self._tenants[count:]
+
+    def _by_tensor(self) -> dict[int, Tenant]:
+        return {id(tenant.tensor): tenant for tenant in self._tenants}
+
+    def _admit_from(self, model: nn.Module) -> None:
+        known = set(map(id, self.tensors()))
+        for weight, tensor in take_inventory(model, ClassSet(), ClassSet(), {}):
+            if id(tensor) in known or tensor.device.type not in ("cpu", gpu_type()):
+                continue
+            path, _, attribute = weight.names[0].rpartition(".")
+            owner, tenant = model.get_submodule(path), self._last_seen.get(id(tensor))
+            if tenant and tenant.tensor is None and tenant.weight.shape == weight.shape:  # it has a new owner
+                name = child_name(owner_of(tenant.weight.names[0]), attribute)
+                tenant.owner, tenant.weight = weakref.ref(owner), replace(tenant.weight, names=(name,))
+            elif not isinstance(tensor, Storageless):
+                weight = weight if _may_move(owner, tensor) else replace(weight, role=Role.FIXED)
+                device = device_key(tensor.device)
+                self._tenants.append(Tenant(weight, device, device, weakref.ref(owner), None))
+
+
+def _may_move(owner: nn.Module, tensor: torch.Tensor) -> bool:
+    """Any other module may need raw pointers, and the user has had no chance to name it in `preload`."""
+    is_ordinary = type(owner) in (nn.Linear, nn.Embedding) and type(tensor) is nn.Parameter
+    return is_ordinary and tensor.nbytes >= _SMALLEST_MOVABLE_NEWCOMER
+
+
+def _note_change(module: nn.Module, name: str, value: Any) -> None:
+    if not torch.compiler.is_dynamo_compiling() and (members := _by_module.get(id(module))):
+        members.has_changed = True
+
+
+# Looking through a model at every call would cost more than small models compute.
+nn.modules.module.register_module_module_registration_hook(_note_change)
+nn.modules.module.register_module_parameter_registration_hook(_note_change)
