@@ -220,14 +220,6 @@ def test_keys_saved_from_a_compiled_model_load(tmp_path):
     assert_same(outsize.from_pretrained(tmp_path, variant="wrapped", device_map="cpu").state_dict(), plain.state_dict())
 
 
-def test_an_adapter_that_transformers_would_apply_is_not_ignored(tmp_path, monkeypatch):
-    saved(tmp_path)
-    (tmp_path / "adapter_config.json").write_text("{}")
-    monkeypatch.setattr("transformers.utils.import_utils.is_peft_available", lambda: True)
-    with pytest.raises(outsize.CheckpointError, match="holds an adapter"):
-        outsize.from_pretrained(tmp_path)
-
-
 def test_nothing_needs_accelerate_and_the_core_needs_no_transformers(tmp_path):
     saved(tmp_path, "T5ForConditionalGeneration")
     script = """

@@ -14,14 +14,13 @@ from outsize.checkpoint.matching import unwrapped
 from outsize.checkpoint.scales import require_scales_in
 from outsize.checkpoint.stored import StoredTensor
 from outsize.errors import CheckpointError, OutsizeError
-from outsize.integrations import quantized
+from outsize.integrations import adapters, quantized
 from outsize.integrations.hub import HUB_ARGUMENTS, Repository, take
 
 try:
     import transformers
     from transformers.dynamic_module_utils import get_class_from_dynamic_module
     from transformers.models.auto.auto_factory import add_generation_mixin_to_remote_model
-    from transformers.utils import import_utils
 except ImportError as error:
     raise OutsizeError("Loading a model by name needs transformers: install outsize[transformers].") from error
 
@@ -39,7 +38,8 @@ def build(
 ) -> Any:
     """transformers' own loader does the renaming, fusing, casting and tying, on tensors that stay recipes."""
     settings = dict(kwargs)
-    repository = Repository.named(name_or_dir, take(settings, HUB_ARGUMENTS))
+    repository, adapter = adapters.base_and_adapter(Repository.named(name_or_dir, take(settings, HUB_ARGUMENTS)))
+    for_adapter = take(settings, adapters.ADAPTER_ARGUMENTS)
     # Stated outright, or transformers would offer to run the checkpoint's code.
     trust = {"trust_remote_code": settings.pop("trust_remote_code", False) is True}
     code = trust | take(settings, ["code_revision"])
@@ -66,11 +66,6 @@ def build(
     filename = getattr(config, "transformers_weights", None) or default_name
     checkpoint = repository.open(filename) if download else repository.describe(filename)
     checkpoint, _ = unwrapped(checkpoint, ())
-    if import_utils.is_peft_available() and repository.holds("adapter_config.json"):  # transformers would apply it
-        raise CheckpointError(
-            f"{repository.name!r} holds an adapter, which Outsize does not apply. Load the base model from a folder "
-            "of its own, then the adapter with PeftModel.from_pretrained."
-        )
     if download and model_class.can_generate() and for_loader.get("generation_config") is None:
         for_loader["generation_config"] = _read_generation_config(repository, settings)
 
@@ -82,6 +77,8 @@ def build(
             f"{list(stored)} in the checkpoint and {list(expected)} in the model."
         )
     model.name_or_path = model.config.name_or_path = repository.name
+    if adapter:
+        adapters.apply_adapter(model, adapter, for_adapter)
     if code["trust_remote_code"] and model.can_generate() and repository.holds("custom_generate/generate.py"):
         generate = model.load_custom_generate(repository.name, **trust, **repository.arguments)
         model.generate = partial(generate, model=model)
