@@ -43,7 +43,7 @@ def describe(model: Any, weights: Sequence[Weight]) -> list[Weight]:
     if share < _LEAST_COPIED:
         warnings.warn(
             f'draft="self" would not pay, so the model runs without it: only {share:.0%} of its weights are in plain '
-            "linear layers, which experts and quantized layers are not. Name a small model as the draft.",
+            "linear layers, which experts and 8-bit layers are not. Name a small model as the draft.",
             stacklevel=1,
         )
         return []

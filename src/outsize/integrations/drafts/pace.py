@@ -18,7 +18,7 @@ _FIRST_CHANCE = 0.8
 _FIRST_WEIGHT = 2
 # A draft that does not pay is tried again, with about this share of the time.
 _RETRY_SHARE = 0.02
-_FEWEST_SLOPES = 8
+_MONOTONOUS_ROUNDS = 8
 
 
 class Round(NamedTuple):
@@ -66,7 +66,7 @@ class Pace:
         """`leads` are those of this round's guesses so far."""
         if not self._guess_seconds:
             return len(leads) < _FIRST_DRAFT
-        if not leads and self._idle_seconds * _RETRY_SHARE > self._guess_seconds[-1]:
+        if not leads and self._idle_seconds * _RETRY_SHARE > self._guess_seconds[-1] + self._checking_seconds:
             return True
         if self._is_monotonous:  # only a round of another length shows what checking a token costs
             return False
@@ -84,8 +84,8 @@ class Pace:
         self._rounds.append(latest)
         rounds = list(self._rounds)  # other threads may add to it
         slopes = _slopes(rounds)
-        self._is_monotonous = bool(latest.leads) and not slopes and len(rounds) >= _FEWEST_SLOPES
-        if len(slopes) >= _FEWEST_SLOPES:
+        self._is_monotonous = bool(latest.leads) and not slopes and len(rounds) >= _MONOTONOUS_ROUNDS
+        if slopes:
             self._checking_seconds = max(median(slopes), 0)  # a median ignores stalls
         if self._guess_seconds:
             rate = sum(past.accepted + 1 for past in rounds) / sum(past.seconds for past in rounds)

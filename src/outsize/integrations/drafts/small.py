@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import transformers
 from torch.nn import functional
+from transformers.utils.hub import cached_file
 
 from outsize.errors import PlanError
 from outsize.integrations.drafts.drafter import Drafter, Generation, Guess, rewind, vocabulary_of
@@ -33,7 +34,7 @@ _OWN_CACHE = "_outsize_draft_cache"
 def download(name: str, hub_arguments: dict[str, Any]) -> str:
     access = {key: value for key, value in hub_arguments.items() if key in _ACCESS}
     found = build(name, None, None, access, download=True).name_or_path
-    return str(Path(str(transformers.utils.cached_file(found, "config.json", **access))).parent.absolute())
+    return str(Path(str(cached_file(found, "config.json", **access))).parent.absolute())
 
 
 def describe(model: Any, weights: Sequence[Weight], name: str) -> list[Weight]:
