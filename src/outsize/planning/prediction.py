@@ -13,7 +13,7 @@ from outsize.planning.plan import Plan
 _CALLS_PER_WEIGHT = 10  # its own operator, and its share of those that have no weight
 _CALLS_PER_FETCH = 40
 _CALLS_PER_DISK_READ = 50
-_COST_OF_A_COPY = 1.5  # in reads of the same bytes
+_COST_OF_A_COPY = 1.5  # in reads of the same bytes, and one more where they first come from the disk
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ def predict(
         if device != "cpu":
             copied += missed * used * weight.nbytes
         elif weight.names[0] in usage.converted:  # on the cores that also compute
-            through_memory += _COST_OF_A_COPY * missed * used * weight.nbytes
+            through_memory += (_COST_OF_A_COPY + from_disk) * missed * used * weight.nbytes
 
     kernels = speeds.seconds_for(through_memory, "memory") + flops / speeds.flops
     interpreter = calls * speeds.call_seconds
