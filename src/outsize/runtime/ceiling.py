@@ -62,6 +62,7 @@ class Ceiling:
         self._need = Need(0, 0, 0)
         self._graph = _Graph()
         self._graphs: weakref.WeakSet[_Graph] = weakref.WeakSet()
+        self._tidy = 0  # the charge when leftovers were last released
         self._has_warned = False
         self._next_measurement = 0.0
         self.peak = residents.nbytes + draft.planned_bytes[device]
@@ -71,7 +72,7 @@ class Ceiling:
         estimate = max(need.likely, self._growth) if need.tokens >= self._need.tokens else need.likely
         self._need, self._carried, self._estimate, self._growth = need, carried, estimate, 0
         self._kept, self._graph = training + sum(graph.nbytes for graph in self._graphs), _Graph()
-        self._compiled = graphs_compiled()
+        self._compiled, self._tidy = graphs_compiled(), 0
         needed, margin = carried + self._kept + estimate, self._reserve // 8
         gain = self._measure() - carried - self._kept
         if gain < 0 and self._programs is not None:
@@ -117,9 +118,9 @@ class Ceiling:
 
     def make_room_in_backward(self, likely: int, graph: Sequence[Node]) -> None:
         self._prepare_for(likely, graph)
-        if self._charged > self._threshold:
+        if self._charged > self._threshold + self._noise and not self._has_warned:
             release_cached(self._device)
-            if self._measure() > self._threshold + self._noise and not self._has_warned:
+            if self._measure() > self._threshold + self._noise:
                 self._has_warned = True
                 needed = self._plan.budget.limits[self._device] - self._allowed + self._charged
                 advice = ", and goes on beyond it. Raise max_memory, train fewer weights, or use a smaller input."
@@ -135,6 +136,11 @@ class Ceiling:
         if charged + likely > self._threshold:
             self.residents.detach_from(graph)
             self._make_way(charged, likely)
+        # Training frees and allocates much between two measurements, so leftovers go before they reach the ceiling.
+        margin = self._allowed // 8
+        if graph and self._charged + likely + margin > self._threshold and self._charged > self._tidy + margin // 2:
+            release_cached(self._device)
+            self._tidy = self._measure()
 
     def _note_graph(self, nodes: Sequence[Node]) -> None:
         for node in nodes:
