@@ -1,0 +1,209 @@
+"""Fine-tuning an offloaded model gives the plain model's losses, gradients and weights."""
+
+import json
+
+import peft
+import pytest
+import torch
+import transformers
+from architectures import load_plain
+from models import WIDTH, assert_same, moved, offloaded, twins
+from test_transformers import saved
+from torch import nn
+from torch.utils.checkpoint import checkpoint_sequential
+
+import outsize
+from outsize.runtime.prefetch import Prefetcher
+
+# Later versions of transformers prefer another name for gradient checkpointing.
+pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
+
+LORA = {"r": 4, "target_modules": "all-linear", "init_lora_weights": False, "task_type": "CAUSAL_LM"}
+
+
+def pair(folder, target, placement, name="LlamaForCausalLM"):
+    options = {"use_kernels": False}  # there are none for the simulated device
+    model_class = saved(folder / "base", name, torch.float32)
+    plain = moved(load_plain(model_class, folder / "base", **options), target.device)
+    return plain, outsize.from_pretrained(folder / "base", **placement, **options)
+
+
+def adapted(models, **settings):
+    for model in models:
+        torch.manual_seed(1)
+        yield peft.get_peft_model(model, peft.LoraConfig(**LORA | settings))
+
+
+def trained(model):
+    return [weight for weight in model.parameters() if weight.requires_grad]
+
+
+def train(model, tokens, steps=2):
+    """Each step's loss and gradients."""
+    optimizer, history = torch.optim.AdamW(trained(model), lr=0.01, foreach=False), []
+    model.train()
+    for _ in range(steps):
+        optimizer.zero_grad()
+        loss = model(input_ids=tokens, labels=tokens).loss
+        loss.backward()
+        history.append((loss, [weight.grad.clone() for weight in trained(model)]))
+        optimizer.step()
+    model.eval()
+    return history
+
+
+@pytest.fixture
+def cpu(target):
+    if target.kind == "sim":
+        pytest.skip("peft and Trainer find their device by name")
+    return target
+
+
+@pytest.mark.parametrize("checkpointing", [None, {"use_reentrant": False}, {"use_reentrant": True}], ids=str)
+def test_lora_gives_the_plain_losses_and_gradients(tmp_path, target, placement, checkpointing):
+    plain, model = adapted(pair(tmp_path, target, placement))
+    lazy, tokens = offloaded(model), target.tokens(2, 8)
+    for net in (plain, model) if checkpointing else ():
+        net.gradient_checkpointing_enable(checkpointing | {"preserve_rng_state": False})
+    assert_same(train(model, tokens), train(plain, tokens))
+    assert offloaded(model) == lazy and not list((tmp_path / "cache").rglob("*.bin"))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("LlamaForCausalLM", {}),
+        ("LlamaForCausalLM", {"use_dora": True}),
+        ("LlamaForCausalLM", {"init_lora_weights": "pissa"}),
+        ("LlamaForCausalLM", {"target_modules": ["embed_tokens", "q_proj"]}),
+        ("LlamaForCausalLM", {"modules_to_save": ["lm_head"]}),
+        ("GPT2LMHeadModel", {"lora_dropout": 0.1}),
+        ("MixtralForCausalLM", {"target_modules": ["q_proj"], "target_parameters": ["experts.down_proj"]}),
+        ("T5ForConditionalGeneration", {"task_type": "SEQ_2_SEQ_LM"}),
+    ],
+    ids=str,
+)
+def test_an_adapter_is_trained_saved_merged_and_saved_again(tmp_path, cpu, name, settings):
+    tokens, results = cpu.tokens(2, 8), []
+    for index, net in enumerate(adapted(pair(tmp_path, cpu, {"device_map": "disk"}, name), **settings)):
+        history = train(net, tokens)
+        net.save_pretrained(tmp_path / f"adapter{index}")
+        merged = net.merge_and_unload(safe_merge=name == "GPT2LMHeadModel")
+        merged.save_pretrained(tmp_path / f"merged{index}")
+        reloaded = load_plain(type(merged), tmp_path / f"merged{index}")
+        adapter = peft.load_peft_weights(str(tmp_path / f"adapter{index}"))
+        results.append((history, adapter, merged(input_ids=tokens, labels=tokens).logits, reloaded.state_dict()))
+    assert_same(results[1], results[0])
+    assert len(offloaded(merged)) > 20
+
+
+@pytest.fixture
+def adapter(tmp_path, cpu):
+    """The folder of an adapter, and the plain model with it."""
+    (plain,) = adapted(pair(tmp_path, cpu, {"device_map": "disk"})[:1])
+    plain.save_pretrained(tmp_path / "adapter")
+    return tmp_path / "adapter", plain.eval()
+
+
+def embedded(folder, placement):
+    for file in folder.glob("adapter_*"):
+        file.rename(folder.parent / "base" / file.name)
+    return outsize.from_pretrained(folder.parent / "base", **placement)
+
+
+def by_method(folder, placement):
+    model = outsize.from_pretrained(folder.parent / "base", **placement)
+    model.load_adapter(str(folder))
+    return model
+
+
+@pytest.mark.parametrize(
+    "load",
+    [
+        lambda folder, placement: outsize.from_pretrained(folder, **placement),
+        lambda folder, placement: peft.PeftModel.from_pretrained(
+            outsize.from_pretrained(folder.parent / "base", **placement), folder
+        ),
+        embedded,
+        by_method,
+    ],
+    ids=["from_pretrained", "PeftModel", "beside the weights", "load_adapter"],
+)
+def test_an_adapter_loads(adapter, cpu, placement, load):
+    (folder, plain), tokens = adapter, cpu.tokens(2, 8)
+    model = load(folder, placement)
+    assert offloaded(model)
+    with torch.no_grad():
+        assert_same(model(tokens).logits, plain(tokens).logits)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [({"base_model_name_or_path": None}, "names no base model"), ({"r": 5}, "Cannot apply"), (None, "Cannot apply")],
+)
+def test_an_adapter_that_cannot_be_applied_is_refused(adapter, settings, message):
+    config = adapter[0] / "adapter_config.json"
+    if settings:
+        config.write_text(json.dumps(json.loads(config.read_text()) | settings))
+    else:
+        (adapter[0] / "adapter_model.safetensors").write_bytes(b"damaged")
+    with pytest.raises(outsize.CheckpointError, match=message):
+        outsize.from_pretrained(adapter[0], device_map="disk")
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_trainer_trains_saves_and_resumes_lora(tmp_path, cpu, placement):
+    data, results = [{"input_ids": row, "labels": row} for row in cpu.tokens(8, 8).cpu()], []
+    for index, net in enumerate(adapted(pair(tmp_path, cpu, placement))):
+        arguments = transformers.TrainingArguments(
+            tmp_path / f"run{index}",
+            max_steps=3,
+            save_steps=2,
+            per_device_train_batch_size=2,
+            gradient_accumulation_steps=2,
+            gradient_checkpointing=True,
+            learning_rate=0.01,
+            use_cpu=not cpu.is_gpu,
+            disable_tqdm=True,
+        )
+        trainer = transformers.Trainer(net, arguments, train_dataset=data, eval_dataset=data[:2])
+        losses = [trainer.train().training_loss]
+        losses.append(trainer.train(str(tmp_path / f"run{index}" / "checkpoint-2")).training_loss)
+        results.append((torch.tensor([*losses, trainer.evaluate()["eval_loss"]]), trained(net)))
+    assert_same(results[1], results[0])
+    assert offloaded(net)
+
+
+@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.parametrize("size", [500, 700])
+def test_token_embeddings_are_resized(tmp_path, target, placement, tied, size):
+    plain, model = pair(tmp_path, target, placement, "GPT2LMHeadModel" if tied else "MixtralForCausalLM")
+    for net in (plain, model):
+        torch.manual_seed(1)
+        net.resize_token_embeddings(size)
+    assert (model.get_output_embeddings().weight is model.get_input_embeddings().weight) == tied
+    tokens = target.tokens(2, 8, below=size)
+    with torch.no_grad():
+        assert_same((model(tokens).logits, model.state_dict()), (plain(tokens).logits, plain.state_dict()))
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_backward_finds_its_weights_prefetched(tmp_path, target, monkeypatch, checkpointing):
+    def build():
+        return nn.Sequential(*(nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(24)))
+
+    _, model = twins(build, tmp_path, target, device_map="disk")
+    take, misses, blocks = Prefetcher.take, [], 4 if checkpointing else 1
+
+    def counting(self, span):
+        misses[-1] += span not in self._queue
+        return take(self, span)
+
+    monkeypatch.setattr(Prefetcher, "take", counting)
+    for _ in range(2):
+        misses.append(0)
+        x = target.randn(2, WIDTH).requires_grad_()
+        checkpoint_sequential(model, blocks, x, use_reentrant=False, preserve_rng_state=False).sum().backward()
+    # The first step has to learn where the order turns round.
+    assert misses[0] <= 2 * blocks and misses[1] <= 1
