@@ -27,7 +27,7 @@ BUDGET = 1500 * MB
 # "assisted" is Accelerate with the small model as transformers' own assistant. It takes minutes, so it must be named.
 CONTENDERS = ["outsize", "self", "small", "accelerate", "assisted"]
 # Without a draft, every token takes as long as any other, so one reply of this length is enough.
-PLAIN_TOKENS = {"outsize": 32, "accelerate": 6}
+PLAIN_TOKENS = {"outsize": 32, "accelerate": 4}
 # A few steps of bfloat16, at the size of a winning logit.
 ROUNDING = 0.5
 

@@ -274,6 +274,18 @@ def test_a_small_draft_may_have_a_shorter_context_and_other_padding(tmp_path, st
         assert outsize.stats(model).tokens_drafted
 
 
+def test_a_small_draft_forgets_its_wrong_guesses_also_after_a_pause(tmp_path, monkeypatch):
+    plain, other = saved(tmp_path), saved(tmp_path / "small")
+    model, checks = streamed(tmp_path, tmp_path / "small"), []
+    monkeypatch.setattr(Pace, "wants_more", lambda self, leads: len(checks) % 4 == 1 and len(leads) < 4)
+    model.register_forward_pre_hook(lambda _, args, kwargs: checks.append(kwargs), with_kwargs=True)
+    text = reply(model)
+    assert_same(text, reply(plain))
+    guesses = {int(c["position_ids"][0, 0]): int(c["input_ids"][0, 1]) for c in checks[1::4]}
+    own = other(text).logits[0].argmax(-1)
+    assert len(guesses) > 3 and guesses == {position: own[position] for position in guesses}
+
+
 def test_the_draft_is_no_part_of_the_model(pair, tmp_path):
     plain, model = pair
     expected = reply(plain)

@@ -83,7 +83,7 @@ class CopiedDraft(Drafter):
             forwards = self._forwards() | {layer: partial(self._copy_and_run, layer) for layer in missing}
             _twin(model, forwards)(input_ids=_example_tokens(model, self.longest), use_cache=False)
             for layer in missing:
-                if layer not in self._copies:  # such as an expert that no token chose
+                if layer not in self._copies:  # such as cross-attention, which text alone skips
                     self._copy(layer, None)
         super().build()
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from outsize.accelerator import Device
 from outsize.integrations.drafts.pace import Pace
 from outsize.planning.plan import Plan
 from outsize.runtime.draft import Draft
@@ -38,15 +39,11 @@ class Drafter(Draft, ABC):
 
     def prepare(self, tokens: int) -> None:
         """Before a prompt of so many tokens. A draft that has given way returns, unless it would only leave again."""
-        plan = self.plan
-        needed = plan.activations.for_prompt(tokens)
-        has_room = all(
-            needed <= plan.budget.limits[device] - plan.committed(device) + plan.resident_bytes[device]
-            for device in plan.draft_bytes
-        )
+        needed = self.plan.activations.for_prompt(tokens)
+        has_room = all(needed <= _most_for_a_call(self.plan, device) for device in self.planned_bytes)
         with self._lock:
             if has_room and not self.is_present:
-                for device in plan.draft_bytes:  # the call that it gave way to has left freed memory in its place
+                for device in self.planned_bytes:  # the call that it gave way to has left freed memory in its place
                     release_cached(device)
             if has_room or self.is_present:
                 self.build()
@@ -57,6 +54,12 @@ class Drafter(Draft, ABC):
 
     def forget(self, generation: Generation) -> None:
         """The call has ended."""
+
+
+def _most_for_a_call(plan: Plan, device: Device) -> int:
+    """Once all has given way that goes before the draft."""
+    reserve = plan.budget.limits[device] - plan.committed(device)
+    return reserve + plan.resident_bytes[device] + plan.staging[device].cache
 
 
 def vocabulary_of(model: Any) -> int:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -74,24 +75,34 @@ class SmallDraft(Drafter):
     @contextmanager
     def guessing(self, generation: Generation) -> Iterator[Guess | None]:
         draft = self._model
-        cache = vars(generation.cache).setdefault(_OWN_CACHE, transformers.DynamicCache())
-        rewind(cache, generation.cache.get_seq_length())
-
-        def guess(tokens: torch.Tensor) -> torch.Tensor:
-            unread = tokens[:, cache.get_seq_length() :].to(draft.device).clamp(max=vocabulary_of(draft) - 1)
-            last_only = {"logits_to_keep": 1} if draft._supports_logits_to_keep() else {}
-            for piece in unread.split(_TOKENS_AT_ONCE, 1):
-                logits = draft(
-                    input_ids=piece, use_cache=True, **{generation.cache_argument: cache}, **last_only
-                ).logits
-            return functional.pad(
-                logits[:, -1], (0, vocabulary_of(generation.model) - logits.shape[-1]), value=-torch.inf
-            )
-
-        yield None if draft is None else guess
+        vars(generation.cache).setdefault(_OWN_CACHE, _OwnCache())
+        yield None if draft is None else partial(_guess, draft, generation)
 
     def forget(self, generation: Generation) -> None:
         vars(generation.cache).pop(_OWN_CACHE, None)
 
     def _unloaded(self) -> Any:
         return build(self._name, None, None, {}, download=True)
+
+
+class _OwnCache(transformers.DynamicCache):
+    """Without a config, it keeps every key and value, and so can go back any way."""
+
+    tokens: torch.Tensor | None = None
+
+    def take_up(self, tokens: torch.Tensor) -> torch.Tensor:
+        """Drops the guesses that were wrong, and returns the tokens that are yet to be read."""
+        if self.tokens is not None:
+            length = min(self.tokens.shape[1], tokens.shape[1] - 1)
+            rewind(self, int((self.tokens[0, :length] == tokens[0, :length]).cumprod(0).sum()))
+        self.tokens = tokens
+        return tokens[:, self.get_seq_length() :]
+
+
+def _guess(draft: Any, generation: Generation, tokens: torch.Tensor) -> torch.Tensor:
+    cache = getattr(generation.cache, _OWN_CACHE)
+    arguments = {generation.cache_argument: cache} | ({"logits_to_keep": 1} if draft._supports_logits_to_keep() else {})
+    unread = cache.take_up(tokens).to(draft.device).clamp(max=vocabulary_of(draft) - 1)
+    for piece in unread.split(_TOKENS_AT_ONCE, 1):
+        logits = draft(input_ids=piece, use_cache=True, **arguments).logits[:, -1]
+    return functional.pad(logits, (0, vocabulary_of(generation.model) - logits.shape[-1]), value=-torch.inf)
