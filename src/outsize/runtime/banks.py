@@ -16,17 +16,9 @@ class StreamedBank:
         self.turn = Span.turn_of(first)
         self.spans: list[list[Span]] = [[] for _ in range(count)]
         self.expert_of: dict[Span, int] = {}
-        self.used: set[int] = set()  # since the router last chose
+        self.used: set[int] = set()  # in its last turn
         # Whether a layer takes one weight of all its experts before the next weight, or one expert after another.
         self.goes_by_weight = False
-
-    def use(self, span: Span) -> Sequence[Span]:
-        """What has to be read. An expert's first weight calls for its others, in case no router was seen to."""
-        if (expert := self.expert_of.get(span)) is None:
-            return ()
-        is_first = expert not in self.used and span == self.spans[expert][0]
-        self.used.add(expert)
-        return self.spans[expert] if is_first else (span,)
 
     def in_order_of_use(self, experts: Iterable[int]) -> list[Span]:
         chosen = [self.spans[expert] for expert in sorted(experts)]
@@ -47,9 +39,26 @@ class Banks:
         self.streamed: dict[Bank, StreamedBank] = {}
         self.fused: dict[Offloaded, Layout] = {}
         self._by_weight: dict[Offloaded, StreamedBank] = {}
+        self._running: StreamedBank | None = None
 
     def of(self, weight: Offloaded) -> StreamedBank | None:
         return self._by_weight.get(weight)
+
+    def use(self, bank: StreamedBank, span: Span) -> Sequence[Span]:
+        """What has to be read. An expert's first weight calls for its others, in case no router was seen to."""
+        if (expert := bank.expert_of.get(span)) is None:
+            return ()
+        if bank is not self._running:
+            self._running = bank
+            bank.used.clear()
+        is_first = expert not in bank.used and span == bank.spans[expert][0]
+        bank.used.add(expert)
+        return bank.spans[expert] if is_first else (span,)
+
+    def go_by_weight(self) -> None:
+        """The layers of a model are alike, so what one shows holds for all."""
+        for bank in self.streamed.values():
+            bank.goes_by_weight = True
 
     def enrol(self, weight: Offloaded, layout: Layout, expert: Expert, largest: int) -> StreamedBank:
         """A span of more than `largest` bytes cannot be announced. It comes in tiles, like any large weight."""
@@ -60,7 +69,7 @@ class Banks:
         pieces = {} if expert.number is None else {expert.number: layout}
         if not pieces and layout.shape[:1] == (count,) and layout.outer_dim == 0:
             pieces = {number: layout.row(number) for number in range(count)}
-            self.fused[weight], bank.goes_by_weight = layout, True
+            self.fused[weight] = layout
         for number, piece in pieces.items():
             span, _ = Span.around(weight, piece, weight.source.dtype)
             if 0 < span.nbytes <= largest:

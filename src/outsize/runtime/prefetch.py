@@ -142,7 +142,7 @@ class Prefetcher:
             self.announce(turn, spans)
         elif unannounced := [span for span in spans if span not in self._announced]:
             self._announced.update(unannounced)
-            self._needed.extendleft(reversed(unannounced))
+            self._needed.extend(unannounced)
             self._look_ahead()
 
     def in_order_of_arrival(self, spans: Iterable[Span]) -> list[Span]:

@@ -140,7 +140,7 @@ class Streamer:
                 transfer, prefetcher, _ = self._opened()
                 bank, cache = self.banks.of(span.weight), self.caches[span.weight.device]
                 if bank:
-                    prefetcher.need(bank.turn, self._uncached(bank.use(span)))
+                    prefetcher.need(bank.turn, self._uncached(self.banks.use(bank, span)))
                     if (data := cache.use(span)) is not None:
                         return use(layout.over(data.view(dtype)))
                 data = transfer.wait(prefetcher.take(span))
@@ -163,9 +163,10 @@ class Streamer:
         """Lends these experts of a fused weight: the cached ones while the others arrive."""
         experts = {route.span: expert for expert, route in routes.items() if not route.is_small_slice}
         with self._guarded() as prefetcher:
-            if bank := self.banks.of(weight):
-                bank.goes_by_weight = True
-            missing = self._uncached(experts)
+            bank, missing = self.banks.of(weight), self._uncached(experts)
+            if bank and not bank.goes_by_weight:
+                self.banks.go_by_weight()
+                prefetcher.announce(bank.turn, missing)  # in place of what was announced in the other order
             prefetcher.need(bank.turn if bank else Span.turn_of(weight), missing)
             late = [experts[span] for span in prefetcher.in_order_of_arrival(missing)]
             for expert in (*routes.keys() - late, *late):
@@ -187,12 +188,6 @@ class Streamer:
         for start, length in self.cuts(weight, layout, out.dtype):
             self.copy_to(out.narrow(dim, start, length), weight, layout.narrow(dim, start, length))
         return out
-
-    def read_for_edit(self, weight: Offloaded) -> torch.Tensor:
-        """A private copy of all the elements, in the place of the rings."""
-        with self.lock, torch.inference_mode(False):
-            self.close()
-            return self.read_now(weight.source, weight.device)
 
     def replace(self, weight: Offloaded, source: Source) -> None:
         """Nothing that was fetched before may be used, nor keep the old file on the disk."""
