@@ -102,3 +102,11 @@ def test_neighbours_in_a_file_are_joined_into_one_range(tmp_path):
         joined = torch.cat([stored[name] for name in names]).recipe
         assert len(joined.source.segments) == ranges
         assert torch.equal(joined.read(), torch.cat([tensors[name] for name in names]))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_every_fp8_value_is_cast_as_torch_casts_it(dtype):
+    every = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn)
+    for values in (every, every[:127], every[128:255]):  # with NaN, and without
+        actual = source.Source.in_memory(values).cast(dtype).read()
+        assert torch.equal(actual.view(torch.uint8), values.to(dtype).view(torch.uint8))

@@ -344,6 +344,19 @@ def _flatten(view: View) -> Sequence[Segment]:
 
 
 def _convert(stored: torch.Tensor, dtypes: tuple[torch.dtype, ...], out: torch.Tensor) -> None:
+    if stored.dtype == torch.float8_e4m3fn and len(dtypes) > 1 and stored.is_cpu:
+        stored = _widened(stored)
     for dtype in dtypes[1:-1]:
         stored = stored.to(dtype)
     out.copy_(stored)
+
+
+def _widened(fp8: torch.Tensor) -> torch.Tensor:
+    """The same values in float16, several times as fast as torch's own cast, which takes one element at a time.
+
+    Shifted into place, the exponent is off by the difference of the two biases, 8. Only NaN has no such counterpart.
+    """
+    codes = fp8.view(torch.int8)
+    if (codes & 0x7F).amax() == 0x7F:
+        return fp8
+    return codes.short().mul_(1 << 7).bitwise_and_(~(1 << 14)).view(torch.float16).mul_(2.0**8)
