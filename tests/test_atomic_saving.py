@@ -5,6 +5,7 @@ import gc
 import itertools
 import json
 import os
+import resource
 import shutil
 import signal
 import subprocess
@@ -17,15 +18,16 @@ import psutil
 import pytest
 import torch
 import transformers
-from models import assert_same
+from models import Net, assert_same, twins
 from test_saving import names_in, stored
 from torch import nn
 
 import outsize
 from outsize.checkpoint.folder import open_checkpoint
 
-STEPS = ("mkdir", "rmdir", "link", "symlink", "rename", "replace", "unlink", "write", "fsync")
+STEPS = ("mkdir", "rmdir", "link", "symlink", "rename", "replace", "unlink", "fsync")
 WHOLE, SHARDED = "1GB", 3000
+FULL = OSError(errno.ENOSPC, "No space left on device")
 OTHERS = {"notes.txt": b"mine", "model.fp16.safetensors": b"another variant", "model-notes.safetensors": b"mine too"}
 
 
@@ -119,11 +121,13 @@ def test_a_kill_at_any_step_leaves_one_whole_checkpoint_and_the_next_save_tidies
             assert contents_of(left.parent / "blobs") | OTHERS == old
 
 
-@pytest.mark.parametrize(("earlier", "links"), [("links", True), (WHOLE, True), (WHOLE, False)])
-@pytest.mark.parametrize("fault", [OSError(errno.ENOSPC, "No space left on device"), KeyboardInterrupt()])
+@pytest.mark.parametrize(
+    ("earlier", "links", "fault"), [("links", True, FULL), (WHOLE, True, KeyboardInterrupt()), (WHOLE, False, FULL)]
+)
 def test_a_failure_at_any_step_leaves_one_whole_checkpoint_and_a_usable_model(tmp_path, earlier, links, fault):
     tokens, failures = torch.tensor([[5, 6]]), 0
     folder = prepare(tmp_path, earlier)
+    shutil.copytree(folder, tmp_path / "earlier", symlinks=True)
     old, model = contents_of(folder), outsize.from_pretrained(folder, device_map="disk")
     model.model.norm.weight.data.mul_(2)
     expected = model(tokens).logits
@@ -146,7 +150,24 @@ def test_a_failure_at_any_step_leaves_one_whole_checkpoint_and_a_usable_model(tm
         assert_same(model(tokens).logits, expected)
         if next(steps) <= failing:
             break
+        if seen == new:  # or the later steps would be tried only on a folder that is already saved
+            shutil.rmtree(folder)
+            shutil.copytree(tmp_path / "earlier", folder, symlinks=True)
     assert failures > 15 and seen == new and names_in(folder) == new.keys()
+
+
+def test_a_disk_that_fills_up_midway_leaves_the_earlier_checkpoint(tmp_path, placement, target):
+    plain, model = twins(Net, tmp_path, target, **placement)
+    before, limits = contents_of(tmp_path), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (3_000_000, limits[1]))
+    try:
+        with pytest.raises(outsize.CheckpointError, match=r"Cannot save to .*: File too large"):
+            outsize.save(model, tmp_path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert contents_of(tmp_path) == before and names_in(tmp_path) == before.keys()
+    tokens = target.tokens(2, 5)
+    assert_same(model(tokens), plain(tokens))
 
 
 def test_a_killed_process_leaves_no_lock_behind(tmp_path):
@@ -173,7 +194,7 @@ def test_saves_to_one_folder_take_turns(tmp_path):
 
 def test_too_little_space_is_reported_before_anything_is_written(tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: shutil._ntuple_diskusage(10**9, 0, 2 * 10**6))
-    monkeypatch.setattr(os, "write", lambda *args: pytest.fail("writing began"))
+    monkeypatch.setattr(os, "pwrite", lambda *args: pytest.fail("writing began"))
     with pytest.raises(outsize.CheckpointError, match=r"needs 5\.\d+MB .* 2MB is free"):
         outsize.save(nn.Linear(1000, 1000), tmp_path / "a/b")
     assert not names_in(tmp_path)

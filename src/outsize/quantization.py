@@ -78,7 +78,7 @@ def _require_quantizable(model: Any, *, is_placed: bool) -> None:
 
 def _ignored(model: nn.Module, ignore: Iterable[str]) -> set[str]:
     """The modules that are named, and all inside them."""
-    modules, ignored = dict(model.named_modules(remove_duplicate=False)), set()
+    modules, ignored = dict(model.named_modules(remove_duplicate=False)), set[str]()
     for pattern in ignore:
         matches = [name for name, module in modules.items() if is_match(name, module, pattern)]
         if not matches and pattern != _USUAL_HEAD:

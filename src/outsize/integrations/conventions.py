@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from outsize.checkpoint.folder import Checkpoint
 from outsize.checkpoint.layout import Layout
@@ -112,11 +113,16 @@ def _identity(tensor: torch.Tensor) -> Hashable:
 
 def _checked(state: Mapping[str, Any]) -> State:
     for name, value in state.items():
-        if not isinstance(value, torch.Tensor) or value.layout != torch.strided or value.is_quantized:
+        if not isinstance(value, torch.Tensor) or not _is_dense(value):
             raise CheckpointError(f"{name!r} is not a dense tensor, so safetensors cannot hold it.")
         if value.is_meta:
             raise CheckpointError(f"{name!r} has no value to save. Fill the model with outsize.load.")
     return dict(state)
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    is_foreign = is_traceable_wrapper_subclass(tensor) and not isinstance(tensor, Storageless)  # such as a DTensor
+    return tensor.layout == torch.strided and not tensor.is_quantized and not is_foreign
 
 
 def _views(state: State) -> Checkpoint:

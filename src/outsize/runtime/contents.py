@@ -15,8 +15,8 @@ from outsize.runtime.residency import recipe_of
 from outsize.transfer.conveyor import Conveyor
 from outsize.transfer.memory import return_free_pages
 
-_MOST_BYTES = 80 * MiB
-_BYTES_WITHOUT_STAGING = 10 * MiB
+_MOST_BYTES = 160 * MiB
+_BYTES_WITHOUT_STAGING = 32 * MiB
 
 
 def view_of(tensor: torch.Tensor) -> View:

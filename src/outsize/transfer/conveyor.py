@@ -1,21 +1,24 @@
 """Carries any amount of weights through a few small buffers: to a file, or past code that works on each piece."""
 
+import ctypes
 import errno
 import fcntl
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, suppress
+from functools import partial
 from itertools import cycle
 from pathlib import Path
 
 import torch
 
-from outsize.checkpoint.source import BUFFERED, Source
-from outsize.transfer.memory import HostBuffer, view_bytes
-from outsize.transfer.reader import BLOCK, Read, Reader
+from outsize.checkpoint.source import BUFFERED, InMemory, Source
+from outsize.transfer.memory import HostBuffer, libc, view_bytes
+from outsize.transfer.reader import BLOCK, Read, Reader, _Pool, _Task
 
-_BUFFERS = 4
+_BUFFERS, _WRITERS = 7, 3
+_SCRATCH = 3  # in buffers. Reads queue behind the writes, so they have to be nearly as large.
 _O_DIRECT = getattr(os, "O_DIRECT", 0)
 
 
@@ -23,31 +26,35 @@ class Conveyor:
     """Takes about `nbytes` of memory."""
 
     def __init__(self, nbytes: int) -> None:
-        self.chunk_bytes = max(nbytes // (_BUFFERS + 1) // BLOCK, 1) * BLOCK
-        self._reader = Reader(self.chunk_bytes)
+        self.chunk_bytes = max(nbytes // (_BUFFERS + _SCRATCH) // BLOCK, 1) * BLOCK
+        self._reader = Reader(_SCRATCH * self.chunk_bytes)
 
     def close(self) -> None:
         self._reader.close()
 
-    def chunks(self, sources: Iterable[Source], size: int) -> Iterator[torch.Tensor]:
-        """The bytes of the sources end to end, `size` at a time. Each chunk is valid until the next is asked for."""
+    def chunks(self, sources: Iterable[Source], size: int, kept: int = 0) -> Iterator[torch.Tensor]:
+        """The sources' bytes end to end, `size` at a time. Asking for a chunk ends all but the last `kept`."""
         buffers = cycle(HostBuffer(size).tensor() for _ in range(_BUFFERS))
         pending: deque[tuple[torch.Tensor, list[Read]]] = deque()
         for pieces in _cut(sources, size):
             pending.append(self._start(pieces, next(buffers)))
-            if len(pending) == _BUFFERS:
+            if len(pending) == _BUFFERS - kept:
                 yield _arrived(*pending.popleft())
         while pending:
             yield _arrived(*pending.popleft())
 
-    def write(self, path: Path, sources: Iterable[Source], advance: Callable[[int], None]) -> None:
+    def write(self, path: Path, sources: Sequence[Source], advance: Callable[[int], None]) -> None:
         """Goes past the page cache, which would cost a copy and push out the weights that are streamed."""
-        with path.open("xb", buffering=0) as file:
-            with suppress(OSError):  # some file systems refuse the flag
-                fcntl.fcntl(file, fcntl.F_SETFL, _O_DIRECT)
-            for chunk in self.chunks(sources, self.chunk_bytes):
-                _write_all(file.fileno(), view_bytes(chunk.data_ptr(), len(chunk)))
+        with path.open("xb", buffering=0) as file, closing(_Pool(_WRITERS)) as writers:
+            _prepare(file.fileno(), sum(source.nbytes for source in sources))
+            writes = deque[_Task]()
+            for number, chunk in enumerate(self.chunks(sources, self.chunk_bytes, kept=_WRITERS)):
+                writes.append(writers.submit(partial(_write, file.fileno(), chunk, number * self.chunk_bytes)))
+                if len(writes) > _WRITERS:
+                    writes.popleft().wait()
                 advance(len(chunk))
+            for write in writes:
+                write.wait()
 
     def _start(self, pieces: list[Source], buffer: torch.Tensor) -> tuple[torch.Tensor, list[Read]]:
         reads, end = [], 0
@@ -56,6 +63,12 @@ class Conveyor:
             end += piece.nbytes
             if piece.is_on_disk:
                 reads.append(self._reader.start(piece, out))
+            elif (
+                isinstance(place := piece.verbatim, InMemory)
+                and place.elements.is_cpu
+                and place.elements.is_contiguous()
+            ):
+                ctypes.memmove(out.data_ptr(), place.elements.data_ptr(), piece.nbytes)  # torch would wake its pool
             else:  # on this thread, whose stream orders a copy from a GPU after the work on it
                 piece.fill(out, BUFFERED._replace(nbytes=min(BUFFERED.nbytes, self.chunk_bytes)))
         return buffer[:end], reads
@@ -82,12 +95,21 @@ def _arrived(chunk: torch.Tensor, reads: list[Read]) -> torch.Tensor:
     return chunk
 
 
-def _write_all(descriptor: int, data: memoryview) -> None:
-    while data:
+def _prepare(descriptor: int, nbytes: int) -> None:
+    """Writes run side by side only into space that is allocated. Some file systems refuse either request."""
+    if hasattr(libc, "fallocate"):  # `os.posix_fallocate` would write to every block where this is refused
+        libc.fallocate(descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(nbytes))
+    with suppress(OSError):
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, _O_DIRECT)
+
+
+def _write(descriptor: int, chunk: torch.Tensor, offset: int) -> None:
+    data, done = view_bytes(chunk.data_ptr(), len(chunk)), 0
+    while done < len(data):
+        is_direct = fcntl.fcntl(descriptor, fcntl.F_GETFL) & _O_DIRECT
         try:
-            data = data[os.write(descriptor, data) :]
+            done += os.pwrite(descriptor, data[done:], offset + done)
         except OSError as error:
-            # Direct writes take whole blocks only, so a file's end comes this way.
-            if error.errno != errno.EINVAL or not fcntl.fcntl(descriptor, fcntl.F_GETFL) & _O_DIRECT:
+            if error.errno != errno.EINVAL or not is_direct:
                 raise
-            fcntl.fcntl(descriptor, fcntl.F_SETFL, 0)
+            fcntl.fcntl(descriptor, fcntl.F_SETFL, 0)  # direct writes take whole blocks only, and a file's end is not
