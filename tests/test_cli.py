@@ -10,7 +10,6 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from diffusers import UNet2DModel
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from typer.testing import CliRunner
 
@@ -334,7 +333,8 @@ def test_a_bad_option_gives_one_message(llama_folder, command, options, phrase):
 
 
 def test_plan_draws_a_model_that_generates_no_tokens(tmp_path):
-    UNet2DModel(block_out_channels=(32, 32, 32, 32), layers_per_block=1).save_pretrained(tmp_path)
+    unet = pytest.importorskip("diffusers").UNet2DModel
+    unet(block_out_channels=(32, 32, 32, 32), layers_per_block=1).save_pretrained(tmp_path)
     screen = invoke("plan", tmp_path, *ON_DISK).stdout
     assert "down_blocks" in screen and "per token" not in screen
 

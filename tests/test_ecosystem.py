@@ -9,14 +9,12 @@ import pytest
 import torch
 import transformers
 from models import assert_same, moved, offloaded
-from PIL import Image
 from test_cli import CHAT_TEMPLATE, NO_SPECIAL_TOKENS, PROMPT, WORDS, save_model, tiny_gpt2, tiny_llama, tiny_t5
 
 import outsize
 
 SHAPE = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
 TEXTS = [PROMPT, "w7 w8", "w20 w21 w22 w23"]
-PICTURE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (40, 40, 3), dtype=np.uint8))
 SOUND = np.random.default_rng(0).standard_normal(2000).astype(np.float32)
 GREEDY = {"max_new_tokens": 4, "do_sample": False}
 
@@ -71,7 +69,6 @@ PIPELINES = {
         PROMPT,
         {"candidate_labels": ["w1", "w2"]},
     ),
-    "image-classification": (tiny("ViTForImageClassification", image_size=32), PICTURE, {}),
     "audio-classification": (tiny("Wav2Vec2ForSequenceClassification", **SPEECH), SOUND, {}),
     "automatic-speech-recognition": (tiny("Wav2Vec2ForCTC", **SPEECH), SOUND, {}),
 }
@@ -85,10 +82,17 @@ def test_a_pipeline_gives_the_plain_models_results(load_twins, target, name):
         transformers.pipeline,
         name.split()[0],
         tokenizer=tokenizer_of(model),
-        image_processor=transformers.ViTImageProcessorPil(size={"height": 32, "width": 32}),
-        feature_extractor=transformers.Wav2Vec2FeatureExtractor(),
+        feature_extractor=transformers.Wav2Vec2FeatureExtractor(padding_side="left"),
     )
     assert make(model)(inputs, **options) == make(plain, device=target.device)(inputs, **options)
+
+
+def test_an_image_pipeline_gives_the_plain_models_results(load_twins, target):
+    picture = pytest.importorskip("PIL.Image").radial_gradient("L")
+    plain, model = load_twins(tiny("ViTForImageClassification", image_size=32))
+    processor = transformers.ViTImageProcessorPil(size={"height": 32, "width": 32})
+    make = partial(transformers.pipeline, "image-classification", image_processor=processor)
+    assert make(model)(picture) == make(plain, device=target.device)(picture)
 
 
 def test_a_pipeline_cannot_pull_the_model_onto_a_device(load_twins, target):
