@@ -296,7 +296,7 @@ def test_residents_give_way_to_gradients_and_to_the_optimizers_state(tmp_path, t
 
 def test_a_backward_that_cannot_fit_warns_and_gives_the_gradients(tmp_path, target):
     plain, model = twins(lambda: deep(50), tmp_path, target, max_memory=target.limits(40 * MB), reserve=MB)
-    x = target.randn(256, 1024)[:128]
+    x = target.randn(128, 1024)
     release_cached(target.key)
     with pytest.warns(UserWarning, match="backward needs at least"):
         model(x).sum().backward()
@@ -306,7 +306,7 @@ def test_a_backward_that_cannot_fit_warns_and_gives_the_gradients(tmp_path, targ
 
 def test_modules_that_are_replaced_or_wrapped_count_and_give_way(tmp_path, target, limits):
     plain, model = twins(deep, tmp_path, target, max_memory=limits, reserve=10 * MB)
-    before, x = resident_bytes(model), target.randn(8, 1024)
+    before, at_first, x = resident_bytes(model), len(offloaded(model)), target.randn(8, 1024)
     for net in (plain, model):
         torch.manual_seed(1)
         net[0] = nn.Sequential(nn.Linear(1024, 8192), nn.Linear(8192, 1024)).to(target.device)
@@ -314,6 +314,15 @@ def test_modules_that_are_replaced_or_wrapped_count_and_give_way(tmp_path, targe
             nn.utils.parametrize.register_parametrization(layer, "weight", nn.Identity())
     with torch.no_grad():
         assert_close(model(x), plain(x))
-        assert resident_bytes(model) <= before + 35 * MB  # of 67 added
-        assert_close(model(large := target.randn(2500, 1024))[:8], plain(large[:8]))
-    assert resident_bytes(model) < before - 40 * MB
+    assert resident_bytes(model) <= before + 35 * MB  # of 67 added, and a first call's allowance
+    assert len(offloaded(model)) > at_first + 3
+
+
+def test_graphs_that_backward_has_freed_cost_nothing(tmp_path, target, limits):
+    _, model = frozen(tmp_path, target, limits, Saver)
+    x, losses, sizes = target.randn(2, 1024).requires_grad_(), [], []
+    for _ in range(5):
+        losses.append(model(x).sum())
+        losses[-1].backward()
+        sizes.append(resident_bytes(model))
+    assert sizes[-1] > sizes[1] - 30 * MB

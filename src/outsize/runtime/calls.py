@@ -3,13 +3,13 @@
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 from torch.autograd.graph import Node
+from torch.nn import Parameter
 
 from outsize.accelerator import Device, torch_device
 from outsize.checkpoint.storageless import Call
@@ -45,7 +45,7 @@ class Calls:
         self._members = members
         self._ceilings = ceilings
         self._open: dict[int, _OpenCall] = {}  # by thread
-        self._backward: Callable[[], object] | None = None  # the latest; gives None once it is over
+        self._may_train = False
 
     def begin(self, args: Sequence[Any], kwargs: dict[str, Any], frame: FrameType, *, hooked: bool = True) -> None:
         """The call lasts as long as `frame` runs."""
@@ -55,7 +55,7 @@ class Calls:
             for device, ceiling in self._ceilings.items():
                 ceiling.residents.admit([tenant for tenant in newcomers if tenant.device == device])
         carried, needs = carried_bytes((*args, *kwargs.values())), {}
-        training = training_bytes(self._members.tensors()) if self._backward else {}
+        training = training_bytes(self._members.tensors()) if self._may_train else {}
         for device, ceiling in self._ceilings.items():
             need = self._activations.for_call(args, kwargs, self._members.share_of_layers[device])
             own, others = carried.get(torch_device(device), 0), sum(call.needs[device] for call in self._open.values())
@@ -66,15 +66,14 @@ class Calls:
 
     def end(self, output: Any) -> None:
         if self._open.pop(threading.get_ident(), None):
-            nodes = _nodes_of(list(reachable_tensors([output]))) if torch.is_grad_enabled() else []
+            nodes = self._nodes_of(reachable_tensors([output])) if torch.is_grad_enabled() else []
             for ceiling in self._ceilings.values():
                 ceiling.end_call(nodes)
 
     def make_room(self, device: Device, certain: int, likely: int, call: Call | None) -> None:
         self._forget_finished()
-        ceiling, nodes = self._ceilings[device], _nodes_of(call.tensors()) if call else []
+        ceiling, nodes = self._ceilings[device], self._nodes_of(call.tensors()) if call else []
         if current_phase() is not Phase.FORWARD:
-            self._watch_backward()
             ceiling.make_room_in_backward(likely, [*nodes, *filter(None, [torch._C._current_autograd_node()])])
         elif threading.get_ident() in self._open or self._begin_unhooked():
             ceiling.make_room(certain, likely, nodes)
@@ -89,17 +88,16 @@ class Calls:
                 outermost = frame
             frame = frame.f_back
         if outermost is not None:
-            variables = dict(outermost.f_locals)
+            variables = {name: value for name, value in outermost.f_locals.items() if not isinstance(value, Parameter)}
             self.begin((), variables, outermost, hooked=False)
         return outermost is not None
 
-    def _watch_backward(self) -> None:
-        """Backward runs on a thread for each GPU. The engine drops its callbacks when it ends, also on an error."""
-        if self._backward is None or self._backward() is None:
+    def _nodes_of(self, tensors: Iterable[torch.Tensor]) -> list[Node]:
+        nodes = [node for tensor in tensors if tensor.requires_grad and (node := tensor.grad_fn)]
+        if nodes and not self._may_train:
+            self._may_train = True
             track_optimizers()
-            callback = partial(_end_backward, list(self._ceilings.values()))
-            torch.autograd.Variable._execution_engine.queue_callback(callback)
-            self._backward = weakref.ref(callback)
+        return nodes
 
     def _forget_finished(self) -> None:
         """No hook reports the end of an unhooked call, nor of any after Ctrl-C."""
@@ -109,12 +107,3 @@ class Calls:
                 frame = frame.f_back
             if frame is None:
                 del self._open[thread]
-
-
-def _end_backward(ceilings: Sequence[Ceiling]) -> None:
-    for ceiling in ceilings:
-        ceiling.end_backward()
-
-
-def _nodes_of(tensors: Sequence[torch.Tensor]) -> list[Node]:
-    return [node for tensor in tensors if tensor.requires_grad and (node := tensor.grad_fn)]

@@ -28,9 +28,12 @@ _SAMPLE_SECONDS = 0.02
 
 
 class _Graph:
-    """The activations that one call has saved for backward. The graph's nodes keep this alive."""
+    """The activations that one call has saved for backward. A hook in the graph keeps this alive."""
 
     nbytes = 0
+
+    def spend(self, gradients: object) -> None:
+        self.nbytes = 0
 
 
 class Ceiling:
@@ -97,17 +100,13 @@ class Ceiling:
         self._note_graph(graph)
         self.residents.detach_from(graph)
 
-    def end_backward(self) -> None:
-        self._record(self._measure())
-        self._graphs = weakref.WeakSet()
-
     def is_due(self, likely: int) -> bool:
         return likely >= _LARGE_OPERATOR or time.monotonic() >= self._next_measurement
 
     def make_room(self, certain: int, likely: int, graph: Sequence[Node]) -> None:
         """Before an operator that is `certain` to allocate so many bytes, and with its neighbours `likely` more."""
         self._prepare_for(max(likely, self._need.certain + self._need.backward), graph)
-        self._note_graph(graph)
+        self._note_graph(() if self._graph in self._graphs else graph)
         if graph:  # what it holds now will still be there when the loss is computed
             certain = max(certain, self._need.certain)
         if self._charged + certain > self._threshold:
@@ -144,7 +143,7 @@ class Ceiling:
 
     def _note_graph(self, nodes: Sequence[Node]) -> None:
         for node in nodes:
-            node.metadata[self._graph] = None  # type: ignore[index]
+            node.register_prehook(self._graph.spend)
             self._graphs.add(self._graph)
         self._graph.nbytes = max(self._charged - self._carried - self._inherited, 0)
 

@@ -82,6 +82,11 @@ class CallHook(Hook):
             self._runtime.end_call(output)
 
 
+def runtime_watching(module: nn.Module) -> Runtime | None:
+    hooks = (getattr(method, "__self__", None) for method in module._forward_pre_hooks.values())
+    return next((hook._runtime for hook in hooks if isinstance(hook, CallHook)), None)
+
+
 class _Preloaded(nn.Parameter):
     """An ordinary tensor, except that an edit through `.data` shows in its version counter and so is not dropped."""
 

@@ -55,7 +55,7 @@ class SavedViews:
             if self._visited not in (marks := node.metadata):
                 marks[self._visited] = None
                 pending += [earlier for earlier, _ in node.next_functions if earlier is not None]
-                for name in _saved_names(type(node)):
+                for name in _saved_names(node.__class__):
                     self._take_over(node, name, weights)
 
     @contextmanager
