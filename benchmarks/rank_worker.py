@@ -45,7 +45,7 @@ def run_on_ranks(job: Job, scratch: Path) -> Iterator[Result]:
         figures = {
             "host_bytes": sum(gains),
             "first_token_seconds": max(first_tokens),
-            "token_seconds": max(token_seconds),
+            "token_seconds": sum(token_seconds) / count,
         }
         label = f"{job.contender}.{name}"
         yield Result({f"{label}_{what}": value for what, value in figures.items()}, {label: tokens[-1]})

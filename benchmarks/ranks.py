@@ -40,7 +40,7 @@ def case_for(name: str, llama: Llama, folder: Path) -> tuple[Case, str]:
     """The case, and the function in rank_worker.py that runs one of its jobs."""
     size = f"a {llama.nbytes / GB:.1f} GB Llama"
     limits = {"limit.weight_bytes": float(llama.nbytes)}
-    job = Job("outsize", folder, "warm", (Workload("decode", new_tokens=4, length=4),))
+    job = Job("outsize", folder, "warm", (Workload("decode", new_tokens=12, length=4),))
     if name == "full-scale":
         limits = {"limit.plan_seconds": 30, "limit.host_bytes": GB}
         return Case(name, "671B parameters, from their shapes", (job,), FULL_SCALE_RATIOS, limits), "plan_full_scale"

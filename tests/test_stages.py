@@ -134,7 +134,7 @@ def test_stages_follow_the_budgets_and_read_only_what_they_must(llama, tmp_path,
     assert all(share < 0.35 and read > 0 for share, read in small)
 
 
-def test_a_step_of_decoding_sends_only_the_new_keys_and_values(llama, tmp_path, monkeypatch):
+def test_a_step_of_decoding_sends_only_the_new_keys_and_frees_the_old(llama, tmp_path, monkeypatch):
     sizes, broadcast = [], Team.broadcast
     monkeypatch.setattr(Team, "broadcast", lambda *args: sizes.append(args[1].nbytes) or broadcast(*args))
 
@@ -142,9 +142,38 @@ def test_a_step_of_decoding_sends_only_the_new_keys_and_values(llama, tmp_path, 
     def work(rank):
         model = staged(llama)
         cache = model(torch.arange(200)[None]).past_key_values
+        earlier = [weakref.ref(layer.keys) for layer in cache.layers]
         sizes.clear()
+        gc.disable()
         model(torch.tensor([[5]]), past_key_values=cache)
+        assert all(keys() is None for keys in earlier)
         assert sizes and max(sizes) < cache.layers[0].keys.nbytes / 20
+
+    in_group(2, tmp_path, work)
+
+
+def test_a_new_head_is_the_same_on_ranks_that_are_seeded_differently(llama, tmp_path):
+    def work(rank):
+        torch.manual_seed(rank.number)
+        model = staged(llama, model_class=transformers.AutoModelForSequenceClassification)
+        return model(torch.tensor([[5, 6]])).logits.tolist()
+
+    first, second = in_group(2, tmp_path, work)
+    assert first == second
+
+
+def test_a_stage_may_span_two_gpus(llama, tmp_path, two_gpus):
+    if two_gpus.kind == "cuda":
+        pytest.skip("CUDA does not survive a fork")
+    tokens = two_gpus.tokens(1, 5)
+
+    @torch.no_grad()
+    def work(rank):
+        plain = moved(plain_llama(llama), two_gpus.device)
+        model = staged(llama, max_memory={0: "1GB", 1: "1GB"})
+        own = [weight for name, weight in model.named_parameters() if name not in offloaded(model)]
+        assert {weight.device.index for weight in own} == {0, 1}
+        assert_same(model.generate(tokens, max_new_tokens=3), plain.generate(tokens, max_new_tokens=3))
 
     in_group(2, tmp_path, work)
 
@@ -209,7 +238,7 @@ def test_layers_use_the_keys_of_another_stage_and_of_a_sliding_window(tmp_path):
 
 @torch.no_grad()
 def _compare(folder, saved, inputs):
-    plain, model = load_plain(type(saved), folder), staged(folder)
+    plain, model = load_plain(type(saved), folder), staged(folder, device_map=["auto", "disk"][dist.get_rank()])
     assert_same(outputs(model, inputs), outputs(plain, inputs))
     settings = {"max_new_tokens": 3, "do_sample": False, "return_dict_in_generate": True, "output_logits": True}
     try:

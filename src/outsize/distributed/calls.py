@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
+from outsize.distributed.randomness import random_as_first_rank
 from outsize.distributed.relay import Channel, Override, counting_writes
 
 _CHANNEL = "_outsize_channel"
@@ -55,7 +56,7 @@ def _enter(channel: Channel, function: Callable[..., Any], args: Any, kwargs: di
         if not is_outermost:
             return function(*args, **kwargs)
         args, kwargs = map(_writable, args), {name: _writable(value) for name, value in kwargs.items()}
-        with _random_as_first_rank(channel):
+        with random_as_first_rank(channel.team, channel.home):
             return function(*args, **kwargs)
 
 
@@ -71,19 +72,6 @@ def _summary(inputs: Any) -> str:
         if not (tensor.is_floating_point() or tensor.is_complex()):
             checksum = zlib.crc32(tensor.cpu().numpy().tobytes(), checksum)
     return f"tensors of shapes {[list(tensor.shape) for tensor in tensors]} and checksum {checksum:08x}"
-
-
-@contextmanager
-def _random_as_first_rank(channel: Channel) -> Iterator[None]:
-    """A rank that was seeded differently gets its own random numbers back afterwards."""
-    own = channel.random_states()
-    first = channel.team.gather("comparing seeds", own)[0]
-    channel.set_random_states(first)
-    try:
-        yield
-    finally:
-        if own != first:
-            channel.set_random_states(own)
 
 
 class _Stopping(Override):

@@ -27,24 +27,39 @@ class Parcel(NamedTuple):
     direct: list[torch.Tensor]  # flat tensors that go from GPU to GPU
 
 
+class _Packer(pickle.Pickler):
+    """Names known objects by their position, and sets the other tensors aside, numbered on from there."""
+
+    def __init__(self, file: io.BytesIO, known: Sequence[Any]) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self._positions = dict(zip(map(id, known), range(len(known)), strict=True))
+        self._first = len(known)
+        self.tensors: list[torch.Tensor] = []
+
+    def persistent_id(self, item: Any) -> int | None:
+        if isinstance(item, torch.Tensor) and id(item) not in self._positions:
+            self._positions[id(item)] = self._first + len(self.tensors)
+            self.tensors.append(item)
+        return self._positions.get(id(item))
+
+
+class _Unpacker(pickle.Unpickler):
+    def __init__(self, structure: bytes, items: Sequence[Any]) -> None:
+        super().__init__(io.BytesIO(structure))
+        self._items = items
+
+    def persistent_load(self, position: int) -> Any:
+        return self._items[position]
+
+
 def pack(value: Any, known: Sequence[Any], home: torch.device, *, direct: bool) -> Parcel:
-    """Objects in `known` go by their position, since the receiver has its own of each."""
-    positions = {id(item): position for position, item in enumerate(known)}
-    tensors: list[torch.Tensor] = []
-
-    class Packer(pickle.Pickler):
-        def persistent_id(self, item: Any) -> int | None:
-            if isinstance(item, torch.Tensor) and id(item) not in positions:
-                positions[id(item)] = len(known) + len(tensors)
-                tensors.append(item)
-            return positions.get(id(item))
-
-    structure = io.BytesIO()
-    Packer(structure, pickle.HIGHEST_PROTOCOL).dump(value)
+    """Objects in `known` do not travel, since the receiver has its own of each."""
+    packer = _Packer(structure := io.BytesIO(), known)
+    packer.dump(value)
     shapes: list[_Shape] = []
     in_host: list[torch.Tensor] = []
     on_gpu: list[torch.Tensor] = []
-    for tensor in tensors:
+    for tensor in packer.tensors:
         real = tensor.materialize() if isinstance(tensor, Storageless) else tensor.detach().resolve_conj().resolve_neg()
         layout = Layout(tuple(real.shape), real.stride())  # kernels round by strides, so those stay
         shapes.append(_Shape(layout, real.dtype, real.device.type == home.type, tensor.requires_grad))
@@ -80,13 +95,7 @@ class Unpacking:
                 offset += _aligned(nbytes)
 
     def value(self, known: Sequence[Any]) -> Any:
-        items = [*known, *map(_tensor, self._shapes, self._flat)]
-
-        class Unpacker(pickle.Unpickler):
-            def persistent_load(self, position: int) -> Any:
-                return items[position]
-
-        return Unpacker(io.BytesIO(self._structure)).load()
+        return _Unpacker(self._structure, [*known, *map(_tensor, self._shapes, self._flat)]).load()
 
 
 def _tensor(shape: _Shape, flat: torch.Tensor) -> torch.Tensor:

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from outsize import accelerator
 from outsize.distributed.effects import Snapshot
 from outsize.distributed.parcel import Unpacking, pack
+from outsize.distributed.randomness import random_states, set_random_states
 from outsize.distributed.team import Team
 
 
@@ -25,18 +25,6 @@ class Channel:
     direct: bool  # whether the group carries tensors from GPU to GPU
     hidden_arguments: Callable[[], Any]  # state that modules change without being passed it
     is_running: bool = field(default=False, init=False)  # a module of this rank's stage
-
-    @property
-    def generators(self) -> list[torch.Generator]:
-        on_gpus = getattr(accelerator.backend(), "default_generators", ()) if self.home.type != "cpu" else ()
-        return [torch.default_generator, *on_gpus[self.home.index :][:1]]
-
-    def random_states(self) -> list[bytes]:
-        return [generator.get_state().numpy().tobytes() for generator in self.generators]
-
-    def set_random_states(self, states: Sequence[bytes]) -> None:
-        for generator, state in zip(self.generators, states, strict=False):
-            generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
 
     def send(self, doing: str, value: Any, known: Sequence[Any] = ()) -> None:
         parcel = pack(value, known, self.home, direct=self.direct)
@@ -89,14 +77,14 @@ class Relay(Override):
             if self.owner != channel.team.rank:
                 result, changes, states = channel.receive(doing, self.owner, snapshot.objects)
                 changes.apply()
-                channel.set_random_states(states)
+                set_random_states(channel.home, states)
                 return result
-            before, channel.is_running = channel.random_states(), True
+            before, channel.is_running = random_states(channel.home), True
             try:
                 result = self._original(*args, **kwargs)
             finally:
                 channel.is_running = False
-            after = channel.random_states()
+            after = random_states(channel.home)
             channel.send(doing, (result, snapshot.changes(), after if after != before else []), snapshot.objects)
             return result
 

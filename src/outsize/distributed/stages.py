@@ -15,6 +15,7 @@ from outsize.accelerator import Device, torch_device
 from outsize.distributed.calls import captured_outputs, coordinate
 from outsize.distributed.fingerprint import digest
 from outsize.distributed.machine import Request, fair_budget
+from outsize.distributed.randomness import random_as_first_rank
 from outsize.distributed.relay import Channel, Relay
 from outsize.distributed.team import Team
 from outsize.planning.activations import Activations
@@ -81,7 +82,8 @@ def loading_together(group: Any) -> Iterator[Callable[[nn.Module, Options], None
         yield lambda model, options: None
         return
     team = Team(group)
-    with team.together("loading its stage"):
+    # Weights that the checkpoint lacks are drawn at random, and must come out the same.
+    with team.together("loading its stage"), random_as_first_rank(team, torch_device("cpu")):
         yield partial(_split, team)
 
 

@@ -115,7 +115,9 @@ class Store:
         if (buffer := self._buffers.get(is_private)) is None:
             flags = mmap.MAP_PRIVATE if is_private else mmap.MAP_SHARED
             buffer = HostBuffer.over(mmap.mmap(self.notice.descriptor, self._end, flags), keep=self.notice)
-            if pin_for is not None:
+            if pin_for is None:
+                buffer.map_in()
+            else:
                 buffer.pin(pin_for)
             self._buffers[is_private] = buffer
         return buffer

@@ -14,6 +14,7 @@ from outsize import accelerator
 
 HUGE_PAGE = 2 * 1024 * 1024
 MADV_HUGEPAGE = getattr(mmap, "MADV_HUGEPAGE", mmap.MADV_NORMAL)
+MADV_POPULATE_READ = 22
 _MADV_DONTFORK = getattr(mmap, "MADV_DONTFORK", mmap.MADV_NORMAL)
 _WRITABLE = 0x200
 _PORTABLE = 1  # pinned for every GPU, not only the current one
@@ -59,6 +60,10 @@ class HostBuffer:
         """A flat tensor with a storage of its own, so that saving or copying it takes no more than its elements."""
         with torch.inference_mode(False):
             return torch.frombuffer(self._held_by_tensors, dtype=dtype, count=numel, offset=offset)
+
+    def map_in(self) -> None:
+        """Saves a fault for every few pages on first use. It copies none."""
+        libc.madvise(ctypes.addressof(self._held_by_tensors), len(self._pages), MADV_POPULATE_READ)
 
     def pin(self, gpu: int) -> None:
         """Locks the pages for asynchronous copies. torch's own `pin_memory` would round up to a power of two."""
