@@ -276,6 +276,9 @@ def test_an_error_on_one_rank_is_raised_on_all_and_they_carry_on(llama, tmp_path
         hook.remove()
         with pytest.raises(outsize.RankError, match="same inputs"):
             model(tokens + rank.number)
+        with pytest.raises(outsize.RankError, match="floating-point inputs differ"):
+            model(inputs_embeds=torch.randn(1, 5, 128, generator=torch.manual_seed(rank.number)))
+        model(inputs_embeds=torch.randn(1, 5, 128, generator=torch.manual_seed(0)) * (1 + 1e-6 * rank.number))
         assert_same(model(tokens).logits, plain_llama(llama)(tokens).logits)
 
     in_group(2, tmp_path, work)

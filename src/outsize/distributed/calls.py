@@ -2,8 +2,7 @@
 
 import sys
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import cache, partial, wraps
 from typing import Any
 
@@ -13,8 +12,11 @@ from torch.utils._pytree import tree_leaves
 
 from outsize.distributed.randomness import random_as_first_rank
 from outsize.distributed.relay import Channel, Override, counting_writes
+from outsize.distributed.team import Team
+from outsize.errors import RankError
 
 _CHANNEL = "_outsize_channel"
+_LEANING_TOLERANCE = 50
 
 
 def coordinate(model: nn.Module, channel: Channel) -> None:
@@ -22,7 +24,7 @@ def coordinate(model: nn.Module, channel: Channel) -> None:
     _Call(model, "_call_impl", channel)  # around the hooks too, since the memory ceiling may refuse a call from one
     if hasattr(model, "_get_stopping_criteria"):
         _Stopping(model, "_get_stopping_criteria", channel)
-        _wrap_generate(type(model))
+        _wrap_generate(type(model))  # type: ignore[arg-type]
 
 
 def captured_outputs() -> Any:
@@ -52,7 +54,7 @@ def _wrap_generate(kind: Any) -> None:
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _enter(channel: Channel, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     with channel.team.together("running the model") as is_outermost, counting_writes():
-        channel.team.step(f"calling the model with {_summary((args, sorted(kwargs.items())))}")
+        _require_same_inputs(channel.team, (args, sorted(kwargs.items())))
         if not is_outermost:
             return function(*args, **kwargs)
         args, kwargs = map(_writable, args), {name: _writable(value) for name, value in kwargs.items()}
@@ -64,9 +66,21 @@ def _writable(value: Any) -> Any:
     return value.clone() if isinstance(value, torch.Tensor) and value.is_inference() else value
 
 
-def _summary(inputs: Any) -> str:
-    """Floating-point inputs go by their shape alone, since machines may round differently as they prepare them."""
+def _require_same_inputs(team: Team, inputs: Any) -> None:
     tensors = [leaf for leaf in tree_leaves(inputs) if isinstance(leaf, torch.Tensor)]
+    leanings = team.step(f"calling the model with {_summary(tensors)}", _leaning(tensors))
+    if max(leanings) - min(leanings) > _LEANING_TOLERANCE:
+        raise RankError("The ranks' floating-point inputs differ. Give every rank the same inputs, noise included.")
+
+
+def _leaning(tensors: Sequence[torch.Tensor]) -> int:
+    """Sums over norms, in thousandths. Rounding hardly moves it, and other noise does by about a thousand."""
+    floats = (tensor.detach().float() for tensor in tensors if tensor.is_floating_point())
+    return sum(int(1000 * (tensor.sum() / tensor.norm()).nan_to_num(0, 0, 0)) for tensor in floats)
+
+
+def _summary(tensors: Sequence[torch.Tensor]) -> str:
+    """Floats go by their shape alone, since machines may round differently as they prepare them."""
     checksum = 0
     for tensor in tensors:
         if not (tensor.is_floating_point() or tensor.is_complex()):
@@ -83,7 +97,7 @@ class _Stopping(Override):
         class Agreed(type(criteria)):  # type: ignore[misc]
             def __call__(self, input_ids: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
                 is_done = super().__call__(input_ids, *args, **kwargs)
-                if not any(team.step(f"generating, and has {_summary(input_ids)}", int(is_done.any()))):
+                if not any(team.step(f"generating, and has {_summary([input_ids])}", int(is_done.any()))):
                     return is_done
                 return torch.tensor(team.gather("stopping", is_done.tolist())).any(0).to(is_done.device)
 

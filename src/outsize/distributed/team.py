@@ -119,7 +119,8 @@ def _gloo_beside(group: Any) -> Any:
     store = group.get_group_store()
     number = store.add(f"outsize/teams/{group.rank()}", 1)
     timeout = group._get_backend(group._device_types[0]).options._timeout
-    return dist.ProcessGroupGloo(dist.PrefixStore(f"outsize/{number}", store), group.rank(), group.size(), timeout)
+    own = torch._C._distributed_c10d.PrefixStore(f"outsize/{number}", store)
+    return dist.ProcessGroupGloo(own, group.rank(), group.size(), timeout)
 
 
 def _known_to_all(message: str) -> RankError:
