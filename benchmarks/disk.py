@@ -35,7 +35,7 @@ def direct_read_rate(files: list[Path]) -> float:
 
 
 def _rate(reads: Iterator[Read], threads: int, chunk: int) -> float:
-    buffers = [_huge_page_buffer(chunk) for _ in range(threads)]
+    buffers = [huge_page_buffer(chunk) for _ in range(threads)]
     start = time.perf_counter()
 
     def read_into(buffer: memoryview) -> int:
@@ -49,7 +49,7 @@ def _rate(reads: Iterator[Read], threads: int, chunk: int) -> float:
         return sum(pool.map(read_into, buffers)) / (time.perf_counter() - start)
 
 
-def _huge_page_buffer(size: int) -> memoryview:
+def huge_page_buffer(size: int) -> memoryview:
     """Small pages would split each read into many short requests."""
     memory = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     memory.madvise(mmap.MADV_HUGEPAGE)

@@ -13,7 +13,7 @@ from pathlib import Path
 from . import pagecache
 from .cases import GB, MB, Cache, Case, Job, Ratio, Result, host_limit, host_peak, speedup
 from .cpu import SMOLLM, snapshot
-from .disk import _huge_page_buffer
+from .disk import huge_page_buffer
 from .llama import Llama, write_checkpoint
 from .options import Options, parse, parser_for
 from .process import isolated
@@ -35,7 +35,7 @@ def direct_copy(source: Path, target: Path) -> None:
     os.posix_fallocate(writing, 0, size + CHUNK)
 
     def copy_share(first: int) -> None:
-        buffer = _huge_page_buffer(CHUNK)
+        buffer = huge_page_buffer(CHUNK)
         for offset in range(first * CHUNK, size, THREADS * CHUNK):
             os.preadv(reading, [buffer], offset)
             os.pwrite(writing, buffer, offset)

@@ -15,7 +15,7 @@ import torch
 
 from outsize.checkpoint.source import BUFFERED, InMemory, Source
 from outsize.transfer.memory import HostBuffer, libc, view_bytes
-from outsize.transfer.reader import BLOCK, Read, Reader, _Pool, _Task
+from outsize.transfer.reader import BLOCK, Pool, Read, Reader, Task
 
 _BUFFERS, _WRITERS = 7, 3
 _SCRATCH = 3  # in buffers. Reads queue behind the writes, so they have to be nearly as large.
@@ -45,9 +45,9 @@ class Conveyor:
 
     def write(self, path: Path, sources: Sequence[Source], advance: Callable[[int], None]) -> None:
         """Goes past the page cache, which would cost a copy and push out the weights that are streamed."""
-        with path.open("xb", buffering=0) as file, closing(_Pool(_WRITERS)) as writers:
+        with path.open("xb", buffering=0) as file, closing(Pool(_WRITERS)) as writers:
             _prepare(file.fileno(), sum(source.nbytes for source in sources))
-            writes = deque[_Task]()
+            writes = deque[Task]()
             for number, chunk in enumerate(self.chunks(sources, self.chunk_bytes, kept=_WRITERS)):
                 writes.append(writers.submit(partial(_write, file.fileno(), chunk, number * self.chunk_bytes)))
                 if len(writes) > _WRITERS:

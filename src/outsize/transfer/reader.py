@@ -32,7 +32,7 @@ _LEAST_SCRATCH = 64 * 1024
 _O_DIRECT = getattr(os, "O_DIRECT", 0)
 
 
-class _Task:
+class Task:
     """Note [Ctrl-C]
 
     Ctrl-C may strike the caller between any two steps. In `concurrent.futures` and `Thread.start` that can leave a lock
@@ -70,22 +70,22 @@ class _Task:
             self._work = None
 
 
-class _Pool:
+class Pool:
     """Starts its threads on first use."""
 
     def __init__(self, size: int) -> None:
         self._size = size
         self._threads: list[threading.Thread] = []
-        self._queue: SimpleQueue[_Task | None] = SimpleQueue()
+        self._queue: SimpleQueue[Task | None] = SimpleQueue()
         self._closed = False
 
-    def submit(self, work: Callable[[], None]) -> _Task:
+    def submit(self, work: Callable[[], None]) -> Task:
         assert not self._closed
         if len(self._threads) < self._size:
-            launch = _Task(self._start_threads)
+            launch = Task(self._start_threads)
             _thread.start_new_thread(launch.run, ())  # see Note [Ctrl-C]
             launch.wait()
-        self._queue.put(task := _Task(work))
+        self._queue.put(task := Task(work))
         return task
 
     def stop(self) -> None:
@@ -116,7 +116,7 @@ class _Pool:
 class Read:
     """Reading that is under way."""
 
-    def __init__(self, tasks: list[_Task]) -> None:
+    def __init__(self, tasks: list[Task]) -> None:
         self._tasks = tasks
 
     def done(self) -> bool:
@@ -142,7 +142,7 @@ class Reader:
         threads = max(min(_THREADS, scratch_bytes // _LEAST_SCRATCH), 1)
         self.cache = PageCache()
         self._scratch_bytes = max(scratch_bytes // threads, _LEAST_SCRATCH) // BLOCK * BLOCK
-        self._pool = _Pool(threads)
+        self._pool = Pool(threads)
         self._local = threading.local()
         weakref.finalize(self, self._pool.stop)  # in case Ctrl-C strikes `close`
 
