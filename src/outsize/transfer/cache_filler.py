@@ -13,10 +13,9 @@ from contextlib import suppress
 from outsize.checkpoint.source import FileRange
 from outsize.errors import CheckpointError
 from outsize.planning.host_memory import available_host_memory
-from outsize.transfer.memory import HUGE_PAGE, MADV_HUGEPAGE
+from outsize.transfer.memory import HUGE_PAGE, MADV_HUGEPAGE, MADV_POPULATE_READ
 from outsize.transfer.page_cache import PageCache
 
-_MADV_POPULATE_READ = 22
 _MADV_COLLAPSE = 25
 _STEP = 2 * HUGE_PAGE
 _LONGEST_STEP_SECONDS = 5
@@ -52,7 +51,7 @@ def _fill(ranges: Sequence[FileRange], stop: threading.Event, for_mapping: bool)
             if cached and not _holds(cache, cached[0]):
                 _logger.debug("The kernel is taking cached weights back, so the page cache is left alone.")
                 return
-            if not _holds(cache, part) and not _advise(cache, part, _MADV_POPULATE_READ, stop):
+            if not _holds(cache, part) and not _advise(cache, part, MADV_POPULATE_READ, stop):
                 return
             cached.append(part)
         # What a download or another program left there is in small pages. Not every kernel can join them.
