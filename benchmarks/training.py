@@ -1,4 +1,4 @@
-"""Edits, trains and merges a model that does not fit. Without CASE it runs all but `large`, which writes 31 GB."""
+"""Edits, trains and merges a model that does not fit. Without CASE it runs `train`. `large` writes 31 GB."""
 
 import sys
 import tempfile
@@ -40,7 +40,7 @@ def main() -> int:
     parser.add_argument("--steps", type=int, default=1, help="timed training steps, after one that warms up")
     options = parse(parser)
     runner, report = Runner(options, "training_worker:run"), Report(options.json)
-    names = [each for name in options.cases or JOBS for each in (large if name == "large" else [name])]
+    names = [each for name in options.cases or ["train"] for each in (large if name == "large" else [name])]
     llama = Llama(options.layers)
     with tempfile.TemporaryDirectory(dir=options.scratch) as generated:
         for name in names:
