@@ -188,6 +188,18 @@ def test_token_embeddings_are_resized(tmp_path, target, placement, tied, size):
         assert_same((model(tokens).logits, model.state_dict()), (plain(tokens).logits, plain.state_dict()))
 
 
+def test_residents_give_way_to_resizing_and_come_back(tmp_path, target):
+    sizes = {"vocab_size": 30_000, "hidden_size": 256, "intermediate_size": 4096, "num_hidden_layers": 6}
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, num_attention_heads=4)).save_pretrained(tmp_path)
+    model = outsize.from_pretrained(tmp_path, max_memory=target.limits(130_000_000), reserve=10_000_000)
+    at_first = len(offloaded(model))
+    model.resize_token_embeddings(30_008)
+    during = len(offloaded(model))
+    with torch.no_grad():
+        assert model(target.tokens(1, 2)).logits.shape == (1, 2, 30_008)
+    assert at_first + 10 < during and len(offloaded(model)) < during - 10
+
+
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_backward_finds_its_weights_prefetched(tmp_path, target, monkeypatch, checkpointing):
     def build():

@@ -4,6 +4,7 @@ from torch import nn
 
 from outsize.accelerator import torch_device
 from outsize.integrations.llm_compressor import expect_llm_compressor
+from outsize.integrations.resizing import watch_resizing
 from outsize.integrations.saving import take_over_save_pretrained
 from outsize.planning.plan import Plan
 
@@ -28,6 +29,7 @@ def mark(model: nn.Module, plan: Plan) -> None:
     take_over_save_pretrained()
     if hasattr(model, "_no_split_modules"):
         expect_llm_compressor()
+        watch_resizing()
         devices = {assignment.device: assignment.weight.names[0] for assignment in reversed(plan.assignments)}
         home = plan.assignments[0].device
         others = {name: torch_device(device) for device, name in devices.items() if device != home}
