@@ -1,4 +1,4 @@
-"""Stops Accelerate and diffusers from offloading a model that Outsize streams: they would read it whole to do so."""
+"""Keeps Accelerate and diffusers from offloading a model that Outsize streams, reading it whole, or losing weights."""
 
 import sys
 import traceback
@@ -7,59 +7,105 @@ from functools import cache, wraps
 from importlib import import_module
 from typing import Any
 
+import torch
 from torch import nn
 
+from outsize.checkpoint.layout import Layout
 from outsize.errors import PlanError
 from outsize.planning.components import as_module
 from outsize.runtime.lazy import LazyWeight
 
-_ACCELERATES = ("cpu_offload", "disk_offload", "dispatch_model", "load_checkpoint_in_model")
+_OFFLOADING = ("cpu_offload", "disk_offload", "dispatch_model", "load_checkpoint_in_model")
+
+
+def require_not_offloaded(model: nn.Module) -> None:
+    """Another library's hooks would go on replacing the weights that Outsize places."""
+    for module in model.modules():
+        hook, registry = vars(module).get("_hf_hook"), vars(module).get("_diffusers_hook")
+        if any(getattr(part, "offload", None) is True for part in getattr(hook, "hooks", [hook])):
+            way_out = "Call accelerate.hooks.remove_hook_from_submodules on it first, or load it with Outsize"
+            raise PlanError(f"Accelerate has offloaded this model already. {way_out}.")
+        if registry is not None and registry.get_hook("group_offloading") is not None:
+            raise PlanError("diffusers has offloaded this model already. Leave out group offloading.")
 
 
 def guard(model: nn.Module) -> None:
-    model.register_state_dict_pre_hook(_refuse_accelerate)
-    if "diffusers" in sys.modules:
-        _guard_diffusers()
+    for module in model.modules():
+        module.register_state_dict_pre_hook(_before_state_dict)
+    _guard_libraries()
 
 
 def unguard(module: nn.Module) -> None:
-    for key in [key for key, hook in module._state_dict_pre_hooks.items() if hook is _refuse_accelerate]:
+    for key in [key for key, hook in module._state_dict_pre_hooks.items() if hook is _before_state_dict]:
         del module._state_dict_pre_hooks[key]
 
 
-def _refuse_accelerate(module: nn.Module, prefix: str, keep_vars: bool) -> None:
-    """Each of its functions asks for the state dict before it changes anything.
+def _is_guarded(model: nn.Module) -> bool:
+    return any(_before_state_dict in module._state_dict_pre_hooks.values() for module in model.modules())
 
-    They cannot be wrapped instead: callers hold them by name, and may import Accelerate at any time.
+
+def _before_state_dict(module: nn.Module, prefix: str, keep_vars: bool) -> None:
+    _guard_libraries()  # they may have been imported since the model was placed
+    _refuse_accelerate(module)
+
+
+def _refuse_accelerate(module: nn.Module) -> None:
+    """Its functions cannot be wrapped, since callers hold them by name.
+
+    But each asks for the state dict, or attaches a hook, before it changes anything.
     """
     for frame, _ in traceback.walk_stack(sys._getframe()):
-        name = frame.f_code.co_name
-        if name in _ACCELERATES and frame.f_globals.get("__name__", "").startswith("accelerate."):
-            raise _refusal(module, f"Accelerate's {name}", f"Use outsize.compat.{name}")
+        if frame.f_globals.get("__name__", "").startswith("accelerate."):
+            if (name := frame.f_code.co_name) in _OFFLOADING:
+                raise _refusal(module, f"Accelerate's {name}", f"Use outsize.compat.{name}")
+            if name == "save_model":
+                raise PlanError("Accelerator.save_model would read this whole model into memory. Use outsize.save.")
+
+
+def _guard_libraries() -> None:
+    if sys.modules.get("accelerate"):
+        _guard_accelerate()
+    if sys.modules.get("diffusers"):
+        _guard_diffusers()
+
+
+@cache
+def _guard_accelerate() -> None:
+    hook_class, saving = import_module("accelerate.hooks").AlignDevicesHook, import_module("accelerate.utils.other")
+    init_hook, storage_id = hook_class.init_hook, saving.id_tensor_storage
+
+    def guarded_init_hook(hook: Any, module: nn.Module) -> Any:
+        if _is_guarded(module):
+            _refuse_accelerate(module)
+            if hook.offload:
+                raise _refusal(module, "Accelerate's hook", "Use outsize.dispatch")
+        return init_hook(hook, module)
+
+    def identity(tensor: torch.Tensor) -> Any:
+        """It takes tensors of one size that have no pointer for one tied weight, and would save only the first."""
+        if isinstance(tensor, LazyWeight):
+            return id(tensor._backing), Layout.of(tensor), tensor.dtype
+        return storage_id(tensor)
+
+    hook_class.init_hook, vars(saving)["id_tensor_storage"] = guarded_init_hook, identity
 
 
 @cache
 def _guard_diffusers() -> None:
     pipeline, groups = import_module("diffusers").DiffusionPipeline, import_module("diffusers.hooks.group_offloading")
     for name in ("enable_model_cpu_offload", "enable_sequential_cpu_offload", "enable_group_offload"):
-        setattr(pipeline, name, _unless_streamed(getattr(pipeline, name), name))
-    groups._apply_group_offloading = _unless_streamed(groups._apply_group_offloading, "group offloading")  # type: ignore[attr-defined]
+        setattr(pipeline, name, _unless_guarded(getattr(pipeline, name), name))
+    groups._apply_group_offloading = _unless_guarded(groups._apply_group_offloading, "group offloading")  # type: ignore[attr-defined]
 
 
-def _unless_streamed(function: Callable[..., Any], label: str) -> Callable[..., Any]:
+def _unless_guarded(function: Callable[..., Any], label: str) -> Callable[..., Any]:
     @wraps(function)
     def guarded(model: Any, *args: Any, **kwargs: Any) -> Any:
-        if any(map(_streams, as_module(model).modules())):
+        if _is_guarded(as_module(model)):
             raise _refusal(model, label, "Leave that call out, and set the budget with max_memory")
         return function(model, *args, **kwargs)
 
     return guarded
-
-
-def _streams(module: nn.Module) -> bool:
-    """A pipeline's component may be wholly resident for now, and a part of a model has no guard of its own."""
-    is_guarded = _refuse_accelerate in module._state_dict_pre_hooks.values()
-    return is_guarded or any(isinstance(weight, LazyWeight) for weight in module._parameters.values())
 
 
 def _refusal(model: Any, other: str, advice: str) -> PlanError:
