@@ -1,17 +1,18 @@
 """Several models that run in turns inside one budget, as those of a diffusers pipeline do."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from torch import nn
 
 from outsize.accelerator import Device
-from outsize.errors import OutsizeError
+from outsize.errors import BudgetError, OutsizeError
 from outsize.planning.inventory import Role, Weight
 from outsize.planning.options import Tier
 from outsize.planning.plan import Assignment, Plan, footprint
-from outsize.planning.planner import SMALL_WEIGHT, choose
+from outsize.planning.planner import SMALL_WEIGHT, Planner, choose
 
 # What diffusers calls the components that run in every step.
 _DENOISERS = ("transformer", "unet", "controlnet", "prior", "decoder")
@@ -54,6 +55,22 @@ def halves_of(component: nn.Module) -> list[nn.Module]:
 
 def belongs_to(weight: Weight, components: Collection[str]) -> bool:
     return any(name.partition(".")[0] in components for name in weight.names)
+
+
+def plan_pipeline(planner: Planner, weights: Sequence[Weight], strategy: str, busy: Collection[str]) -> Plan:
+    """Shapes do not tell what an image needs, and it may be as much as the weights. A plain model cannot give way.
+
+    So a pipeline with less than that to spare streams a little, and has its calls measured.
+    """
+    plan = planner.automatic(weights, strategy)
+    device, *others = planner.budget.computing
+    if not plan.streamed_bytes and not others and planner.asked_reserve is None:
+        total = sum(footprint(weight.nbytes, device) for weight in weights)
+        spare = planner.room(device) + plan.reserve[device] - total
+        if spare < total:
+            with suppress(BudgetError):  # the staging would be larger than the weights
+                plan = replace(planner, asked_reserve=spare + 1).automatic(weights, strategy)
+    return favouring(plan, busy) if plan.streamed_bytes else plan
 
 
 def favouring(plan: Plan, busy: Collection[str]) -> Plan:
