@@ -289,6 +289,11 @@ def test_weights_that_wrap_others_are_refused(tmp_path):
         compat.load_checkpoint_in_model(model, path)
 
 
+def test_keys_that_the_model_does_not_have_are_warned_of(tmp_path):
+    with pytest.warns(UserWarning, match=r"9 keys that the model does not have, such as '0\.0\.bias'"):
+        compat.load_checkpoint_and_dispatch(small(), pickled(nn.Sequential(small()), tmp_path), device_map="auto")
+
+
 def test_unknown_names_in_a_map_only_warn():
     with pytest.warns(UserWarning, match="rotary"):
         assert offloaded(compat.dispatch_model(small(), {"": "disk", "rotary": "cpu"}))

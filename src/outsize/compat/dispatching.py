@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from outsize.accelerator import Device, torch_device
 from outsize.api import Model, cast_floats, empty_in, parse_dtype
 from outsize.checkpoint.folder import open_checkpoint
-from outsize.checkpoint.matching import match
+from outsize.checkpoint.matching import match, unwrapped
 from outsize.checkpoint.source import View
 from outsize.compat.arguments import DeviceLike, DeviceMap, DType, Limits, Location, Names, as_list
 from outsize.compat.maps import get_max_memory
@@ -147,7 +147,8 @@ def _dispatch(
     if empty := empty_in(model, filled=stored):
         raise CheckpointError(
             f"{empty[0]!r} is on the meta device, and nothing gives it a value. Tie it first if it is tied; if it is a "
-            "buffer that no checkpoint stores, build the model without include_buffers."
+            "buffer that no checkpoint stores, build the model without include_buffers. If transformers stores it "
+            "under another name, use outsize.from_pretrained."
         )
     skipped = frozenset(as_list(skip_keys))
     if skipped:  # where transformers declares such keys
@@ -213,7 +214,11 @@ def _read(
 ) -> tuple[dict[int, View], dict[int, torch.dtype]]:
     """The stored values and their new types. What is not stored keeps its type, rotary frequencies above all."""
     dtypes = cast_floats(model, parse_dtype(dtype))
-    stored = match(model, open_checkpoint(checkpoint), strict=strict)
+    views, names = open_checkpoint(checkpoint), model.state_dict(keep_vars=True).keys()
+    stored = match(model, views, strict=strict)
+    if not strict and (unknown := unwrapped(views, names)[0].keys() - names):
+        message = f"The checkpoint has {len(unknown)} keys that the model does not have, such as {min(unknown)!r}."
+        warnings.warn(message, stacklevel=4)
     return stored, {key: dtypes[key] for key in stored.keys() & dtypes.keys()}
 
 

@@ -18,6 +18,7 @@ def build(
 ) -> Any:
     """A model or a pipeline whose weights have not been read yet. Without `download`, only its modules."""
     settings = dict(kwargs)
+    settings.pop("low_cpu_mem_usage", None)  # it always is
     repository = Repository.named(name_or_dir, take(settings, HUB_ARGUMENTS))
     config = repository.settings("config.json")
     is_diffusers_model = "_class_name" in config and "architectures" not in config
