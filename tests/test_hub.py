@@ -181,3 +181,29 @@ def test_a_diffusers_models_own_code_comes_from_its_subfolder(hub, tmp_path, mon
     model = outsize.from_pretrained(NAME, revision="next", subfolder="vae", trust_remote_code=True)
     assert type(model).__name__ == "Own"
     assert_same(model.state_dict(), vae.state_dict())
+
+
+def test_a_file_that_the_hub_fails_to_serve_is_not_taken_for_absent(hub, tmp_path, monkeypatch):
+    saved(tmp_path / "repo")
+    torch.save(saved(tmp_path / "older"), tmp_path / "repo" / "pytorch_model.bin")
+    hub.push(tmp_path / "repo")
+    answer = hub.answer
+    monkeypatch.setattr(huggingface_hub.utils._http.time, "sleep", lambda seconds: None)
+    hub.answer = lambda *request: (503, {}, b"") if request[1].endswith("model.safetensors") else answer(*request)
+    with pytest.raises(CheckpointError, match="Cannot fetch"):
+        loaded()
+    hub.answer = answer
+    state = loaded()
+    hub.answer = lambda *request: (503, {}, b"")
+    assert_same(loaded(), state)  # from the cache
+
+
+def test_trusted_code_is_not_passed_over_for_the_class_that_it_replaces(hub, tmp_path):
+    saved(folder := tmp_path / "repo")
+    (folder / "own.py").write_text("import transformers\nclass Own(transformers.LlamaForCausalLM): pass")
+    settings = {"auto_map": {"AutoModelForCausalLM": "own.Own"}}
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | settings))
+    with pytest.raises(CheckpointError, match=r"model_class=transformers\.AutoModelForCausalLM"):
+        outsize.from_pretrained(folder, trust_remote_code=True)
+    model = outsize.from_pretrained(folder, trust_remote_code=True, model_class=transformers.AutoModelForCausalLM)
+    assert type(model).__name__ == "Own"

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-from huggingface_hub.errors import EntryNotFoundError, HFValidationError
+from huggingface_hub.errors import EntryNotFoundError, HFValidationError, LocalEntryNotFoundError
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
 from outsize.checkpoint.file import WeightFile
@@ -65,8 +65,7 @@ class Repository:
         return self
 
     def within(self, subfolder: str) -> "Repository":
-        path = Path(self.arguments.get("subfolder") or "", subfolder).as_posix()
-        return replace(self, arguments={**self.arguments, "subfolder": path})
+        return replace(self, arguments={**self.arguments, "subfolder": self._path(subfolder)})
 
     @property
     def as_arguments(self) -> dict[str, Any]:
@@ -135,22 +134,36 @@ class Repository:
     def _find(self, filename: str) -> Path | None:
         require_inside_folder(filename, named_by=self.name)
         if self.is_local:
-            path = Path(self.name, self.arguments.get("subfolder") or "", filename)
+            path = Path(self.name, self._path(filename))
             return path if path.exists() else None
         try:
             return self._download(filename)
-        except EntryNotFoundError:
+        except EntryNotFoundError as error:
+            # A failed request must not pass for a missing file, or another format or variant would load in silence.
+            if isinstance(error, LocalEntryNotFoundError) and not self._is_offline and self._lists(filename):
+                raise
             return None
+
+    def _lists(self, filename: str) -> bool:
+        with suppress(Exception):  # the Hub is down altogether, and the cache may still serve
+            files = huggingface_hub.model_info(self.name, **self._access).siblings or ()
+            return any(file.rfilename == self._path(filename) for file in files)
+        return False
+
+    @property
+    def _access(self) -> dict[str, Any]:
+        revision = self.arguments.get("revision")
+        return {"revision": getattr(revision, "resolved", revision), "token": self.arguments.get("token")}
+
+    def _path(self, name: str) -> str:
+        return Path(self.arguments.get("subfolder") or "", name).as_posix()
 
     def _download(self, filename: str) -> Path:
         return Path(huggingface_hub.hf_hub_download(self.name, filename, **self.arguments))
 
     def _remote_header(self, filename: str) -> Any:
-        revision = self.arguments.get("revision")
-        access = {"revision": getattr(revision, "resolved", revision), "token": self.arguments.get("token")}
-        path = Path(self.arguments.get("subfolder") or "", filename).as_posix()
         try:
-            return huggingface_hub.parse_safetensors_file_metadata(self.name, path, **access)
+            return huggingface_hub.parse_safetensors_file_metadata(self.name, self._path(filename), **self._access)
         except EntryNotFoundError:
             raise self._cannot_describe(f"it has no {filename}") from None
 

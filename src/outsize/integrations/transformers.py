@@ -132,6 +132,11 @@ def _remote_class(repository: Repository, config: Any, model_class: Any, code: d
     if model_class is None and config.architectures:
         suffix = f".{config.architectures[0]}"
         reference = next((found for found in references.values() if str(found).endswith(suffix)), None)
+        if reference is None and (offered := [name for name in references if name.startswith("AutoModel")]):
+            choices = " or ".join(f"model_class=transformers.{name}" for name in offered)
+            raise CheckpointError(
+                f"{repository.name!r} has model code of its own, but no {config.architectures[0]!r}. Pass {choices}."
+            )
     else:
         reference = references.get(getattr(model_class, "__name__", "AutoModel"))
     if reference is None:
