@@ -14,6 +14,9 @@ class _NoHook:
 
     io_same_device = True
 
+    def detach_hook(self, module: nn.Module) -> None:
+        """Accelerate's `remove_hook_from_module` calls this."""
+
 
 def entry_points(model: nn.Module) -> list[nn.Module]:
     """The modules that are called from outside: `generate` runs an encoder by itself."""
