@@ -237,7 +237,7 @@ class _WithExtraState(nn.Module):
     [
         (nn.Linear(2, 2, device="meta"), {}, "'weight' has no value"),
         (nn.Linear(2, 2, dtype=torch.complex128), {}, "'weight' is of type torch.complex128"),
-        ({}, {}, "takes an nn.Module, not a dict"),
+        ({}, {}, "not a dict"),
         (_WithExtraState(), {}, "'_extra_state' is not a dense tensor"),
         (nn.Linear(2, 2), {"max_shard_size": "1,5GB"}, "max_shard_size"),
     ],

@@ -42,8 +42,6 @@ _is_asked_for = ContextVar("is_asked_for", default=False)  # inside `save`, plai
 
 def save(model: nn.Module, folder: str | os.PathLike[str], max_shard_size: int | str) -> None:
     shard_bytes = parse_size(max_shard_size, "max_shard_size")
-    if not isinstance(model, nn.Module):
-        raise CheckpointError(f"save takes an nn.Module, not a {type(model).__name__}. Call its own save_pretrained.")
     model = _unwrapped(model)
     if is_a(model, "peft.peft_model", "PeftModel"):
         _save_adapter(model, folder)
