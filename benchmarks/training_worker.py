@@ -28,7 +28,7 @@ LORA = {"r": 8, "target_modules": "all-linear", "init_lora_weights": False, "tas
 def run(job: Job, scratch: Path) -> Iterator[Result]:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    warnings.filterwarnings("ignore", ".*copying from a non-meta parameter")  # Once for each weight that Accelerate has.
+    warnings.filterwarnings("ignore", ".*copying from a non-meta parameter")  # Once per weight, on Accelerate.
     warnings.filterwarnings("ignore", category=FutureWarning)
     # On Accelerate, peft writes copies of the checkpoint beside its folder and into the working one.
     os.chdir(scratch)

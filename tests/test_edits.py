@@ -198,3 +198,15 @@ def test_a_part_of_a_model_is_cast_and_stays_offloaded_and_tied(tmp_path, target
             part.to(torch.float64)
     assert offloaded(model) == lazy and model.head.weight is model.embed.weight
     assert_close(model(tokens), plain(tokens), 1e-12)
+
+
+def test_residents_give_way_to_an_update_in_a_wider_type(tmp_path, target):
+    def build():
+        return nn.Sequential(*(nn.Linear(2048, 2048, bias=False, dtype=torch.bfloat16) for _ in range(12)))
+
+    plain, model = twins(build, tmp_path, target, max_memory=target.limits(90_000_000), reserve=0)
+    lazy, update = offloaded(model), torch.ones(2048, 2048, dtype=torch.float64).to(target.device)
+    for net in (plain, model):
+        net.get_parameter(lazy[0]).data += update
+    assert len(offloaded(model)) > len(lazy)
+    assert_same(model.state_dict(), plain.state_dict())

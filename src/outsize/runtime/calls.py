@@ -12,7 +12,7 @@ from torch.autograd.graph import Node
 from torch.nn import Parameter
 
 from outsize.accelerator import Device, torch_device
-from outsize.checkpoint.storageless import Call
+from outsize.checkpoint.storageless import Call, Storageless
 from outsize.planning.activations import Activations, Need
 from outsize.runtime.ceiling import Ceiling
 from outsize.runtime.compiled import is_inside_graph
@@ -77,7 +77,7 @@ class Calls:
             ceiling.make_room_in_backward(likely, [*nodes, *filter(None, [torch._C._current_autograd_node()])])
         elif threading.get_ident() in self._open or self._begin_unhooked():
             ceiling.make_room(certain, likely, nodes)
-        elif certain and call and call.op._schema.is_mutable:  # an edit that needs more than the staging
+        elif call and any(isinstance(tensor, Storageless) for tensor in call.written()):  # an edit beyond the staging
             ceiling.begin_call(Need(0, likely, certain), 0, 0)
 
     def _begin_unhooked(self) -> bool:

@@ -112,12 +112,20 @@ def _cut(shape: Sequence[int], dim: int, start: int, length: int, tensor: torch.
 
 
 def _read(backing: Any, source: Source, call: Call) -> torch.Tensor:
-    if (excess := _excess(backing, source)) > 0:
-        backing.make_room(excess, excess, call)
+    excess = _excess(backing, source)
+    if (likely := excess + _widened_bytes(call, source)) > 0:
+        backing.make_room(max(excess, 0), likely, call)
     if source.nbytes > _SMALL_COPY:
         backing.streamer.close()
     with torch.inference_mode(False):
         return backing.streamer.read_now(source, backing.weight.device)
+
+
+def _widened_bytes(call: Call, source: Source) -> int:
+    """An update in a wider type, as peft merges with, is there beside the weight and the result in that type."""
+    itemsize = max(tensor.itemsize for tensor in call.tensors() if tensor.ndim or isinstance(tensor, Storageless))
+    is_widened = itemsize > source.dtype.itemsize and torch.Tag.pointwise in call.op.tags
+    return 3 * source.numel * itemsize if is_widened else 0
 
 
 def _excess(backing: Any, source: Source) -> int:
