@@ -19,11 +19,11 @@ from outsize.checkpoint.stored import StoredTensor
 from outsize.distributed.machine import Request, negotiate, preview
 from outsize.distributed.stages import stage_of
 from outsize.errors import PlanError
-from outsize.integrations.guards import guard, unguard
+from outsize.integrations.guards import guard, require_not_offloaded, unguard
 from outsize.integrations.marks import entry_points, mark, unmark
 from outsize.planning.activations import Activations
 from outsize.planning.budget import UNLIMITED, Budget
-from outsize.planning.components import Components, favouring, halves_of, parts_of
+from outsize.planning.components import Components, halves_of, parts_of, plan_pipeline
 from outsize.planning.devices import follow_map
 from outsize.planning.inventory import Weight, owner_of, take_inventory
 from outsize.planning.options import Options
@@ -74,8 +74,9 @@ def _request(model: nn.Module, inventory: Inventory, options: Options) -> Reques
     def plan_within(weights: Sequence[Weight], budget: Budget) -> Plan:
         planner = Planner(budget, activations, options.reserve)
         if isinstance(options.device_map, str):
-            plan = planner.automatic(weights, options.device_map)
-            return favouring(plan, model.likely_busy) if isinstance(model, Components) and plan.streamed_bytes else plan
+            if isinstance(model, Components):
+                return plan_pipeline(planner, weights, options.device_map, model.likely_busy)
+            return planner.automatic(weights, options.device_map)
         names = {name for name, _ in model.named_modules(remove_duplicate=False)}
         return planner.explicit(weights, follow_map(weights, options.device_map, names))
 
@@ -91,6 +92,7 @@ def _request(model: nn.Module, inventory: Inventory, options: Options) -> Reques
 
 def place(model: nn.Module, options: Options, stored: Mapping[int, View], dtypes: dict[int, torch.dtype]) -> None:
     """`stored` has new values and `dtypes` new types, by each tensor's `id`. Nothing changes until the plan stands."""
+    require_not_offloaded(model)
     inventory = take_inventory(model, options.keep_together, options.preload, dtypes)
     inventory = [(weight, tensor) for weight, tensor in inventory if not tensor.is_meta or id(tensor) in stored]
     request, stage = _request(model, inventory, options), stage_of(model)
