@@ -34,6 +34,7 @@ def run_on_ranks(job: Job, scratch: Path) -> Iterator[Result]:
         start = time.perf_counter()
         model = contender.load()
         load_seconds = time.perf_counter() - start
+        rank.meet()  # or a rank that loaded first would have the cores to itself
         steps, token_seconds, tokens = _generate(contender, model, [])
         rank.meet()
         gained = psutil.Process().memory_full_info().pss - before

@@ -173,6 +173,20 @@ def test_a_second_model_has_a_budget_of_its_own(saved):
     assert run_ranks(2, work) == [([[], []], 2)] * 2
 
 
+def test_a_rank_that_is_ahead_is_not_held_to_what_the_others_still_have(saved):
+    def work(rank):
+        first = loaded(saved[1])
+        rank.meet()
+        if rank.number:
+            del first
+            assert not offloaded(loaded(saved[1], dtype="half", max_memory="10MB", reserve=0))
+            smaller = loaded(saved[1], max_memory="8MB")
+            assert offloaded(smaller) and sum(shared_memory().values()) < 8 * MB
+        rank.meet()
+
+    run_ranks(2, work)
+
+
 def test_shared_weights_do_not_pretend_to_give_way(saved):
     @torch.no_grad()
     def work(rank):

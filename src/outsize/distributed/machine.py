@@ -1,6 +1,6 @@
 """Plans a model for one of the ranks that divide a machine's memory."""
 
-import os
+import itertools
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -26,6 +26,7 @@ from outsize.runtime.residency import Seat
 from outsize.transfer.memory import shared_bytes
 
 _WEIGHTS = "weights"
+_loaded: set[str] = set()  # the topics of all that this process has loaded, whether it still has it or not
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,9 @@ def negotiate(request: Request, recipes: Iterable[tuple[View | None, torch.dtype
     texts = _describe(request.weights, recipes) if launch.ranks > 1 and sys.platform == "linux" else {}
     if not texts:
         return _plan_unshared(request), {}
-    topic = _WEIGHTS + digest(f"{index} {text}" for index, text in texts.items())
+    # A second load of the same weights has a budget of its own, and meets the other ranks' second load.
+    name = digest(f"{index} {text}" for index, text in texts.items())
+    topic = next(each for number in itertools.count() if (each := f"{_WEIGHTS}{name}_{number}") not in _loaded)
     gpus, board = _gpu_pools(launch, request.options), Board(launch.job)
     with board.locked():
         store, host, elsewhere = _join(board, topic, max(texts) + 1, launch.ranks)
@@ -90,6 +93,7 @@ def negotiate(request: Request, recipes: Iterable[tuple[View | None, torch.dtype
         if shared:
             store.claim((index, request.weights[index].nbytes) for index in sorted(shared))
             board.post(store.notice, claimed_bytes(store.notice))
+    _loaded.add(topic)
     return plan, {index: Seat(store, index) for index in shared}
 
 
@@ -133,9 +137,9 @@ def _describe(weights: Sequence[Weight], recipes: Iterable[tuple[View | None, to
 
 
 def _rivals(notices: Sequence[Notice], topic: str) -> list[Notice]:
-    """What other ranks hold in place of this model. What a rank holds beside it has had a budget of its own."""
-    alike = {os.getpid(), *(notice.process for notice in notices if notice.topic == topic)}
-    beside = {notice.topic for notice in notices if notice.process in alike}
+    """What other ranks hold in place of this model. What a rank loads beside it or before it has its own budget."""
+    alike = {notice.process for notice in notices if notice.topic == topic}
+    beside = _loaded | {notice.topic for notice in notices if notice.process in alike}
     return _distinct([notice for notice in notices if notice.topic not in beside])
 
 

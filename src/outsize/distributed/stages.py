@@ -93,14 +93,9 @@ def _split(team: Team, model: nn.Module, options: Options) -> None:
     shapes = digest(repr((weight.names, weight.shape, weight.itemsize, weight.block)) for weight in weights)
     machines = team.gather(f"loading a {type(model).__name__} of shapes {shapes[:8]}", socket.gethostname())
     budget = fair_budget(options, {}, machines.count(machines[team.rank]))
-    planner = Planner(budget, Activations.of(model, weights), options.reserve)
-    everywhere = sum(weight.nbytes for weight in weights) - sizes.total()
-    computing = max(sum(map(planner.room, budget.computing)) - everywhere, 1)
-    in_host = budget.limits["cpu"] if budget.gpus and budget.host_holds_weights else 0
-    offers = team.gather("comparing budgets", _Offer(computing, computing + in_host, bool(budget.gpus)))
+    offers = team.gather("comparing budgets", _offer(model, weights, sizes.total(), budget, options))
     if team.size == 1:
         return
-
     fits = sum(offer.computing for offer in offers) >= sizes.total()
     rooms: dict[Device, int] = {rank: each.computing if fits else each.with_host for rank, each in enumerate(offers)}
     owners = split_sizes(dict(sizes.items()), rooms, "balanced")
@@ -114,6 +109,15 @@ def _split(team: Team, model: nn.Module, options: Options) -> None:
     theirs = frozenset(name for name, module in named if name in follows and relays[module].owner != team.rank)
     vars(model)[_STAGE] = Stage(theirs, budget)
     coordinate(model, channel)
+
+
+def _offer(model: nn.Module, weights: Sequence[Weight], divided: int, budget: Budget, options: Options) -> _Offer:
+    """`divided` bytes go to one rank each. Every rank holds the rest."""
+    planner = Planner(budget, Activations.of(model, weights), options.reserve)
+    everywhere = sum(weight.nbytes for weight in weights) - divided
+    computing = max(sum(map(planner.room, budget.computing)) - everywhere, 1)
+    in_host = budget.limits["cpu"] if budget.gpus and budget.host_holds_weights else 0
+    return _Offer(computing, computing + in_host, bool(budget.gpus))
 
 
 def _find_parts(model: nn.Module, weights: Sequence[Weight]) -> tuple[Counter[str], dict[str, str]]:
