@@ -77,6 +77,17 @@ def test_a_pipeline_that_fits_is_plain(original, target):
     assert all(is_plain(model, target.device) for model in (pipeline.unet, pipeline.vae, pipeline.text_encoder))
 
 
+def test_a_pipeline_that_barely_fits_gives_way_to_a_large_image(original):
+    weights = outsize.plan(original, device_map="cpu").resident_bytes["cpu"]
+    assert not outsize.plan(original, max_memory={"cpu": 2 * weights + MB}).streamed_bytes
+    assert not outsize.plan(original, max_memory={"cpu": weights + 5 * MB}, reserve=MB).streamed_bytes
+    pipeline = outsize.from_pretrained(original, max_memory={"cpu": weights + 5 * MB}, low_cpu_mem_usage=True)
+    assert not offloaded(pipeline.unet)
+    with torch.no_grad(), pytest.raises(outsize.BudgetError, match="this call needs"):
+        pipeline.vae.decode(torch.randn(2048, 4, 8, 8))
+    assert offloaded(pipeline.unet)
+
+
 def test_a_pipeline_spans_two_gpus(original, two_gpus):
     pipeline = outsize.from_pretrained(original, device_map="balanced")
     assert len(set(outsize.plan(pipeline, device_map="balanced").device_map.values())) > 1
@@ -275,6 +286,9 @@ SECOND_OFFLOADS = {
     ),
     "cpu": lambda pipeline, folder: accelerate.cpu_offload(pipeline.text_encoder),
     "disk": lambda pipeline, folder: accelerate.disk_offload(pipeline.unet, folder),
+    "a part": lambda pipeline, folder: accelerate.disk_offload(pipeline.unet.mid_block, folder),
+    "given weights": lambda pipeline, folder: accelerate.cpu_offload(pipeline.text_encoder, state_dict={}),
+    "hooks": lambda pipeline, folder: accelerate.hooks.attach_align_device_hook(pipeline.unet, "cpu", offload=True),
 }
 
 
@@ -287,6 +301,25 @@ def test_no_library_offloads_a_second_time(original, tmp_path, offload):
     modules = [*pipeline.unet.modules(), *pipeline.text_encoder.modules()]
     assert not any({"_hf_hook", "_diffusers_hook"} & vars(module).keys() for module in modules)
     SECOND_OFFLOADS[offload](plain_pipeline(original), tmp_path / "offload")
+
+
+@pytest.mark.parametrize("offload", ["sequential", "groups of one", "disk"])
+def test_what_another_library_has_offloaded_is_not_placed_again(original, tmp_path, offload):
+    SECOND_OFFLOADS[offload](pipeline := plain_pipeline(original), tmp_path)
+    with pytest.raises(PlanError, match="offloaded this model already"):
+        outsize.load(pipeline.unet, original / "unet" / WEIGHTS, device_map="disk")
+
+
+def test_an_accelerator_loses_no_weight_in_saving(tmp_path):
+    plain, accelerator = Net(2), accelerate.Accelerator(cpu=True)
+    try:
+        model = accelerator.prepare(outsize.dispatch(copy.deepcopy(plain), device_map="disk"))
+        with pytest.raises(PlanError, match=r"outsize\.save"):
+            accelerator.save_model(model, tmp_path)
+        accelerator.save_state(tmp_path)
+    finally:
+        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+    assert_same(outsize.load(Net(2), tmp_path / "model.safetensors").state_dict(), plain.state_dict())
 
 
 def test_an_accelerator_prepares_a_model_without_loading_it():
