@@ -40,8 +40,9 @@ def test_a_token_reads_only_its_own_experts_and_not_those_in_the_cache(tmp_path)
     plan = outsize.plan(tmp_path, max_memory={"cpu": "20MB"}, reserve=0)
     missing = experts - plan.staging["cpu"].cache
     assert 0 < missing < experts
-    assert predict(plan, ONE_BYTE_A_SECOND).disk == pytest.approx(missing * 2 / 16, rel=0.01)
-    assert predict(plan, ONE_BYTE_A_SECOND, Step(new_tokens=99)).disk == pytest.approx(missing, rel=0.01)
+    misses = (missing / experts) ** 2  # the cache holds the favourites
+    assert predict(plan, ONE_BYTE_A_SECOND).disk == pytest.approx(misses * experts * 2 / 16, rel=0.01)
+    assert predict(plan, ONE_BYTE_A_SECOND, Step(new_tokens=999)).disk == pytest.approx(missing, rel=0.01)
 
 
 @pytest.fixture

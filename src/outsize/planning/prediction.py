@@ -76,20 +76,22 @@ def predict(
     """`page_cache` is the RAM beyond the budget in which the kernel can keep what is read from disk."""
     step, usage = step or Step(), usage or Usage()
     cold = _outside(page_cache, (usage.stored_bytes(weight) for weight, _, tier in plan.assignments if tier == "disk"))
-    expert_misses = {device: _expert_misses(plan, device) for device in plan.staging}
+    uncached = {device: _uncached_experts(plan, device) for device in plan.staging}
     through_memory: float = plan.activations.cache * step.batch * step.past_tokens
     read = copied = flops = calls = 0.0
+    tokens = step.batch * step.new_tokens
     for weight, device, tier in plan.assignments:
         if weight.names[0] in usage.idle:
             continue
-        used = _share_used(weight, step.batch * step.new_tokens)
+        used = _share_used(_share_of_one_token(weight), tokens)
         operators = 1 if weight.role is Role.TABLE else used * weight.nbytes / max(weight.piece_bytes, 1)
         through_memory += used * weight.nbytes
         flops += _flops(weight, step, plan.activations.vocabulary)
         calls += _CALLS_PER_WEIGHT * operators
         if tier == device:
             continue
-        missed, from_disk = expert_misses[device] if weight.expert else 1, cold * (tier == "disk")
+        missed = _expert_misses(weight, uncached[device], tokens) if weight.expert else 1
+        from_disk = cold * (tier == "disk")
         fetches = missed * operators * _tiles(weight, plan.staging[device].ring)
         calls += fetches * (_CALLS_PER_FETCH + _CALLS_PER_DISK_READ * from_disk)
         read += missed * used * from_disk * usage.stored_bytes(weight)
@@ -109,8 +111,16 @@ def _outside(cache_bytes: int, sizes: Iterable[int]) -> float:
     return max(1 - cache_bytes / max(sum(sizes), 1), 0)
 
 
-def _expert_misses(plan: Plan, device: Device) -> float:
-    """As if all experts were equally likely. Real routers have favourites, and miss less."""
+def _expert_misses(weight: Weight, uncached: float, tokens: int) -> float:
+    """The share of the experts in use that the cache does not hold.
+
+    Routers have favourites, and the cache keeps those. With popularity falling evenly from the first expert to the
+    last, one in the uncached half is picked half as often as the average, and so on.
+    """
+    return uncached * _share_used(weight.share * uncached, tokens) / _share_used(weight.share, tokens)
+
+
+def _uncached_experts(plan: Plan, device: Device) -> float:
     streamed = (weight.nbytes for weight, user, tier in plan.assignments if weight.expert and user == device != tier)
     return _outside(plan.staging[device].cache, streamed)
 
@@ -119,9 +129,9 @@ def _share_of_one_token(weight: Weight) -> float:
     return 1 / weight.shape[0] if weight.role is Role.TABLE else weight.share
 
 
-def _share_used(weight: Weight, tokens: int) -> float:
+def _share_used(share_of_one: float, tokens: int) -> float:
     """Each token picks its rows or its experts, regardless of the others."""
-    return 1 - (1 - _share_of_one_token(weight)) ** tokens
+    return 1 - (1 - share_of_one) ** tokens
 
 
 def _flops(weight: Weight, step: Step, vocabulary: int) -> float:
