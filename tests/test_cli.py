@@ -1,15 +1,19 @@
+import io
 import json
+import logging
 import os
 import pty
 import re
 import subprocess
 import sys
 from contextlib import redirect_stderr
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from typer.testing import CliRunner
 
@@ -165,6 +169,19 @@ def test_a_chat_outlives_the_context(tmp_path):
     assert "forgotten" in result.stderr
 
 
+@pytest.mark.parametrize(("message", "phrase"), [(b"w1 " * 17, "at most 16"), (b"caf\xe9", "UTF-8")])
+def test_a_message_that_is_refused_ends_a_script_but_not_a_typed_chat(tmp_path, monkeypatch, message, phrase):
+    folder = save_model(tmp_path, tiny_gpt2, chat_template=CHAT_TEMPLATE)
+    converse = partial(invoke, "run", folder, *ON_CPU, "--max-new-tokens", 2, input=b"w5\n" + message + b"\nw9")
+    first, second = chat(folder, "w5", "w9", max_new_tokens=2).stdout.splitlines(keepends=True)
+    script = converse()
+    assert (script.exit_code, script.stdout) == (1, first) and phrase in script.stderr
+    monkeypatch.setattr("outsize.cli.generation.is_typed", lambda: True)
+    typed = converse()
+    assert (typed.exit_code, typed.stdout) == (0, first + second)
+    assert phrase in typed.stderr and "forgotten" not in typed.stderr
+
+
 @pytest.mark.parametrize("draft", ["self", "a small model"])
 def test_a_draft_changes_no_reply(tmp_path, draft):
     folder = save_model(tmp_path / "model", chat_template=CHAT_TEMPLATE)
@@ -249,6 +266,14 @@ def test_a_models_output_is_shown_and_not_obeyed(tmp_path):
     assert run(folder, *ON_CPU).stdout == expected.replace(HOSTILE_TEXT, HOSTILE_TEXT_SHOWN)
 
 
+def test_a_name_that_another_library_logs_is_shown_and_not_obeyed(tmp_path, monkeypatch):
+    weights = save_model(tmp_path) / "model.safetensors"
+    save_file(load_file(weights) | {HOSTILE_TEXT: torch.zeros(1)}, weights)
+    monkeypatch.setattr(logging.getLogger("transformers"), "handlers", [logging.StreamHandler(log := io.StringIO())])
+    assert run(tmp_path, *ON_CPU).exit_code == 0
+    assert HOSTILE_TEXT_SHOWN in log.getvalue() and "\x1b" not in log.getvalue() and "[1m" not in log.getvalue()
+
+
 def test_an_errors_text_is_shown_and_not_obeyed(llama_folder):
     assert_refused(run(llama_folder, "--max-memory", HOSTILE_TEXT), HOSTILE_TEXT_SHOWN)
 
@@ -287,12 +312,30 @@ def test_plan_predicts_for_another_machine_from_the_speeds_given(llama_folder):
     assert found["seconds_per_token"] == pytest.approx(on_disk / 1e3, rel=0.05)
 
 
+def test_plan_makes_room_for_the_job_that_it_is_told_of(llama_folder):
+    budget = "--max-memory", "cpu=40MB"
+    assert not planned(llama_folder, *budget)["streamed_bytes"]
+    crowded = planned(llama_folder, *budget, "--prompt-tokens", 1950)
+    assert crowded["streamed_bytes"] and crowded["devices"]["cpu"]["reserve"] > 35e6
+    assert_refused(invoke("plan", llama_folder, *budget, "--batch", 100), "too small", "100 x 128 tokens")
+    assert_refused(invoke("plan", llama_folder, "--prompt-tokens", 3000), "at most 2048")
+
+
+def test_plan_says_when_less_is_free_than_was_asked_for(llama_folder):
+    assert "though 900TB was asked for" in invoke("plan", llama_folder, "--max-memory", "cpu=900TB").stdout
+
+
+@pytest.mark.parametrize("rate", ["500MB", "500 MB/S", "500mb/s", "500MBps", "0.5G/s"])
+def test_a_speed_is_read_as_people_type_it(llama_folder, rate):
+    assert planned(llama_folder, *ON_A_GPU, "--disk-speed", rate)["speeds"]["given"] == {"disk": 500e6}
+
+
 def test_plan_names_the_speeds_that_it_cannot_measure(llama_folder):
     assert planned(llama_folder, *ON_A_GPU)["seconds_per_token"] is None
     assert "Give --memory-speed and --link-speed" in invoke("plan", llama_folder, *ON_A_GPU).stdout
 
 
-@pytest.mark.parametrize("rate", ["0", "fast", "-1GB/s"])
+@pytest.mark.parametrize("rate", ["0", "fast", "-1GB/s", "6Gb/s", "10Gbps"])
 def test_a_speed_that_is_none_is_refused(llama_folder, rate):
     assert_refused(invoke("plan", llama_folder, "--disk-speed", rate), "--disk-speed")
 
@@ -349,6 +392,8 @@ def test_quantize_writes_what_the_library_does_and_the_tokenizer(tmp_path, in_pl
     assert (result.exit_code, result.stdout) == (0, "")
     assert {path.name: path.read_bytes() for path in out.iterdir()} == wanted
     assert re.search(r"1.\d+MB of weights, from 5.\d+MB", result.stderr)
+    reply = run(out, *ON_DISK)
+    assert reply.stdout.strip() and "%|" not in reply.stderr  # compressed-tensors has bars of its own
 
 
 @pytest.mark.parametrize("option", ["--scheme", "--ignore", "--max-shard-size"])

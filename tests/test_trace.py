@@ -6,7 +6,7 @@ from collections import defaultdict
 import pytest
 import torch
 from models import Net, assert_same, evict, offloaded, twins
-from test_cli import ON_DISK, assert_refused, plain_reply, run, save_model
+from test_cli import ON_DISK, assert_refused, plain_reply, run, save_model, tiny_t5
 
 import outsize
 from outsize.cli.trace import trace_calls
@@ -63,6 +63,21 @@ def test_a_timeline_has_the_reads_copies_and_compute_of_a_call(tmp_path, target,
     if target.is_gpu:
         assert streamed <= bytes_in(lanes["GPU 0 copy"], "copy") <= outsize.stats(model).bytes_copied
         assert "blocks.7" in {span["name"] for span in lanes["GPU 0 compute"]}
+
+
+def test_spans_nest_after_ctrl_c_and_where_a_module_has_two_names():
+    model, tokens, file = tiny_t5(), torch.ones(1, 2, dtype=torch.long), io.StringIO()
+    model.encoder.embed_tokens = model.shared
+
+    def press_ctrl_c(*_):
+        raise KeyboardInterrupt
+
+    with record(file) as timeline, trace_calls(model, timeline):
+        with pytest.raises(KeyboardInterrupt), model.decoder.block[1].register_forward_pre_hook(press_ctrl_c):
+            model(tokens, decoder_input_ids=tokens)
+        model(tokens, decoder_input_ids=tokens)
+    names = [span["name"] for span in lanes_of(file.getvalue())["MainThread"]]
+    assert names.count("T5ForConditionalGeneration") == names.count("decoder.block.1") == 2
 
 
 def test_nothing_is_wrapped_outside_a_recording():

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from rich import progress
 from rich.console import Console
+from tqdm import tqdm  # type: ignore[import-untyped]
 
 
 @contextmanager
@@ -20,6 +22,22 @@ def waiting(description: str) -> Iterator[None]:
     """For work of unknown length."""
     with _shown(description, None, progress.SpinnerColumn("line"), progress.TimeElapsedColumn()):
         yield
+
+
+@contextmanager
+def other_bars_only_on_a_terminal() -> Iterator[None]:
+    """For a whole program: some libraries draw with tqdm wherever they are, and have no switch for it."""
+    original = vars(tqdm)["__init__"]
+
+    def hidden(bar: Any, *args: Any, **kwargs: Any) -> None:
+        original.__get__(bar, type(bar))(*args, **kwargs | {"disable": True})
+
+    if not Console(stderr=True).is_interactive:
+        tqdm.__init__ = hidden
+    try:
+        yield
+    finally:
+        tqdm.__init__ = original
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """The commands. What needs transformers is imported once the library has had the chance to say that it is missing."""
 
 import json
+import re
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,7 +11,7 @@ import typer
 import outsize
 from outsize.checkpoint.folder import open_checkpoint
 from outsize.cli.companions import copy_files, find_companions
-from outsize.cli.forecast import forecast
+from outsize.cli.forecast import USUAL_PROMPT_TOKENS, forecast
 from outsize.cli.options import DeviceMap, Dtype, MaxMemory, Model, Reserve, Revision, Verbose, loading_options
 from outsize.cli.plan_screen import print_forecast
 from outsize.cli.terminal import print_note, print_output, reporting
@@ -41,7 +42,9 @@ def plan(
     reserve: Reserve = None,
     revision: Revision = None,
     batch: Annotated[int, typer.Option(min=1, metavar="N", help="Sequences generated together.")] = 1,
-    prompt_tokens: Annotated[int, typer.Option(min=1, metavar="N", help="The length of each prompt.")] = 128,
+    prompt_tokens: Annotated[
+        int, typer.Option(min=1, metavar="N", help="The length of each prompt.")
+    ] = USUAL_PROMPT_TOKENS,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, in bytes and seconds.")] = False,
     no_probe: Annotated[
         bool, typer.Option("--no-probe", help="Take --max-memory as given, GPUs too.", rich_help_panel=_ELSEWHERE)
@@ -129,8 +132,8 @@ def quantize(
         out, shard_bytes = out.expanduser(), parse_size(max_shard_size, "--max-shard-size")
         options = loading_options(max_memory, device_map, reserve, dtype, revision, offload_dir=offload_dir)
         loaded = outsize.from_pretrained(model, **options)
-        outsize.quantize(loaded, scheme, **({"ignore": ignore} if ignore else {}))
         companions = find_companions(model, revision)
+        outsize.quantize(loaded, scheme, **({"ignore": ignore} if ignore else {}))
         before = sum(weight.nbytes for weight in loaded.parameters())
         outsize.save(loaded, out, max_shard_size=shard_bytes)
         copy_files(companions, out)
@@ -138,7 +141,9 @@ def quantize(
 
 
 def _parse_rate(text: str, option: str) -> int:
-    if rate := parse_size(text.removesuffix("/s"), option):
+    if re.search(r"[KMGT]i?b(/s|ps)", text):  # unlike sizes, the rates of links are often given in bits
+        raise outsize.OutsizeError(f'{option}="{text}" may be in bits. Write it in bytes, such as "7GB/s".')
+    if rate := parse_size(re.sub(r"(?i)(/s|(?<=b)ps)\s*$", "", text), option):
         return rate
     raise outsize.OutsizeError(f'{option} is zero. Write a rate such as "7GB/s".')
 

@@ -9,6 +9,8 @@ import outsize
 from outsize import speed
 from outsize.accelerator import Device, gpu_count
 from outsize.api import parse_dtype
+from outsize.cli.context import require_context
+from outsize.errors import BudgetError
 from outsize.integrations.pretrained import build
 from outsize.planning.host_memory import available_host_memory
 from outsize.planning.options import Placement
@@ -17,6 +19,8 @@ from outsize.planning.prediction import Prediction, Speeds, Step, predict
 from outsize.planning.staging import Staging
 from outsize.progress import waiting
 from outsize.transfer.cache_filler import SHARE_OF_FREE_RAM
+
+USUAL_PROMPT_TOKENS = 128
 
 
 @dataclass(frozen=True)
@@ -75,6 +79,10 @@ def forecast(name: str, options: dict[str, Any], prompt: Step, given: Mapping[st
         plan = outsize.plan(model, probe=probe, **placement)
     if not hasattr(model, "generate"):
         return Forecast(name, plan, prompt, given, {}, [], None)
+    if prompt.batch * prompt.new_tokens > USUAL_PROMPT_TOKENS:
+        require_context(model, prompt.new_tokens, "The prompt")
+        if "reserve" not in placement:
+            plan = _with_room_for(prompt, plan, partial(outsize.plan, model, probe=probe, **placement))
     probes = {key: measure for key, measure in _probes(model, plan, given).items() if key not in given}
     with waiting("Measuring this machine"):
         measured = {key: measure() for key, measure in probes.items() if measure}
@@ -89,6 +97,17 @@ def forecast(name: str, options: dict[str, Any], prompt: Step, given: Mapping[st
         prompt=time_for(prompt) if "flops" in measured else None,
     )
     return Forecast(name, plan, prompt, given, measured, [], times)
+
+
+def _with_room_for(prompt: Step, plan: Plan, plan_again: Callable[..., Plan]) -> Plan:
+    """Resident weights give way to a call that outgrows the reserve, as they do to a larger reserve."""
+    needed = prompt.batch * plan.activations.for_prompt(prompt.new_tokens)
+    if all(needed <= plan.reserve[device] for device in plan.budget.computing):
+        return plan
+    try:
+        return plan_again(reserve=needed)
+    except BudgetError as error:
+        raise BudgetError(f"{error} That reserve is for {prompt.batch} x {prompt.new_tokens} tokens.") from None
 
 
 def _probes(model: Any, plan: Plan, given: Mapping[str, float]) -> dict[str, Callable[[], float] | None]:

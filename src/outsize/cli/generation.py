@@ -1,6 +1,5 @@
 """What `outsize run` does with a loaded model: text in, a streamed reply and its cost out."""
 
-import sys
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -13,7 +12,8 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingW
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 import outsize
-from outsize.cli.terminal import name_of, print_note, print_output, typed_lines
+from outsize.cli.context import context_of, require_context
+from outsize.cli.terminal import is_typed, name_of, print_note, print_output, typed_lines
 from outsize.errors import CheckpointError, OutsizeError
 from outsize.planning.sizes import format_size
 from outsize.progress import waiting
@@ -28,9 +28,7 @@ class Conversation:
         _require_text_generation(model, name)
         self._model, self._name, self._max_new_tokens = model, name, max_new_tokens
         self._tokenizer = _load_tokenizer(name, revision)
-        # Past its context, a model with learned positions would crash.
-        context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-        self._context: int = context if context and context > 0 else sys.maxsize
+        self._context = context_of(model)
         self._keeps_cache = keeps_cache
         self._cache: Any = None
         self._cached_tokens: list[int] = []
@@ -43,21 +41,27 @@ class Conversation:
             raise OutsizeError(f'"{self._name}" has no chat template. Give it a --prompt to continue.')
         history: Messages = []
         for line in typed_lines():
-            messages = self._latest([*history, {"role": "user", "content": line}])
             try:
-                reply = self._reply(self._encode(messages, "The message"))
+                history = self._exchange(history, line)
             except KeyboardInterrupt:
                 print_note("\nStopped. The model will not remember this message.")
-            else:
-                history = [*messages, {"role": "assistant", "content": reply}]
+            except OutsizeError as error:
+                if not is_typed():  # a script's later messages count on this one
+                    raise
+                print_note(f"error: {error}", style="red")
+
+    def _exchange(self, history: Messages, line: str) -> Messages:
+        messages = self._latest([*history, {"role": "user", "content": line}])
+        tokens = self._encode(messages, "The message")
+        if len(messages) <= len(history):
+            print_note("The context is full, so the start of the chat is forgotten.")
+        return [*messages, {"role": "assistant", "content": self._reply(tokens)}]
 
     def _latest(self, messages: Messages) -> Messages:
         """Forgets the earliest exchanges, where the context has no room for them and a reply."""
         room, start = self._context - min(self._max_new_tokens, self._context // 2), 0
         while start + 1 < len(messages) and len(self._tokens(messages[start:])) > room:
             start += 2
-        if start:
-            print_note("The context is full, so the start of the chat is forgotten.")
         return messages[start:]
 
     def _tokens(self, messages: Messages) -> list[int]:
@@ -74,10 +78,7 @@ class Conversation:
             raise OutsizeError(f"{subject} holds bytes that are not text. Convert it to UTF-8.")
         if not (tokens := self._tokens(messages)):
             raise OutsizeError(f'{subject} "{text}" gives this model no tokens to start from. Write some text.')
-        if len(tokens) > self._context:
-            raise OutsizeError(
-                f"{subject} has {len(tokens)} tokens, but this model takes at most {self._context}. Shorten it."
-            )
+        require_context(self._model, len(tokens), subject)
         return tokens
 
     def _reply(self, tokens: list[int]) -> str:

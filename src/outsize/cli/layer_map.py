@@ -32,10 +32,10 @@ class LayerMap:
         room = max(options.max_width - label_width - len("  33.6MB  "), 1)
         table = Table.grid(padding=(0, 2))
 
-        def add(name: str, size: str, cells: Text, style: str = "") -> None:
-            name = printable(name, console.file)  # type: ignore[arg-type]
-            shortened = name if len(name) <= label_width else ".." + name[2 - label_width :]
-            table.add_row(Text(shortened, style), Text(size, "dim", justify="right"), cells)
+        def add(name: str, size: str, cells: Text, style: str = "", indent: str = "") -> None:
+            name, width = printable(name, console.file), label_width - len(indent)  # type: ignore[arg-type]
+            shortened = name if len(name) <= width else ".." + name[2 - width :]
+            table.add_row(Text(indent + shortened, style), Text(size, "dim", justify="right"), cells)
 
         for stack, rows in stacks.items():
             layers = sorted({layer for row in rows.values() for layer in row})
@@ -48,7 +48,7 @@ class LayerMap:
             for kind, row in rows.items():
                 tiers = (sum((row.get(layer, Counter()) for layer in column), Counter()) for column in columns)
                 cells = gap.join(marks[max(sizes, key=sizes.__getitem__)] if sizes else Text(" ") for sizes in tiers)
-                add(f"  {kind}" if stack else kind, format_size(_size(row)), cells)
+                add(kind, format_size(_size(row)), cells, indent="  " if stack else "")
         yield table
         kept = Counter[Tier]()
         for weight, _, tier in self.plan.assignments:

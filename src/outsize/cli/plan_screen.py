@@ -49,7 +49,9 @@ def _budgets(forecast: Forecast, width: int, ascii_only: bool) -> Iterator[Rende
         parts = {part: nbytes for part, nbytes in forecast.budget_of(device).items() if nbytes}
         marks = {part: Text.assemble((_PARTS[part][ascii_only], _PARTS[part][2])) for part in parts}
         edges = pairwise(round(width * end / sum(parts.values())) for end in accumulate(parts.values(), initial=0))
-        yield Text(f"{name_of(device)}: {format_size(forecast.plan.budget.limits[device])}")
+        limit, asked = forecast.plan.budget.limits[device], forecast.plan.budget.asked.get(device, 0)
+        shortfall = f" is free, though {format_size(asked)} was asked for" if limit < asked else ""
+        yield Text(f"{name_of(device)}: {format_size(limit)}{shortfall}")
         yield Text().join(
             marks[part] for part, (start, stop) in zip(parts, edges, strict=True) for _ in range(start, stop)
         )
@@ -67,7 +69,10 @@ def _times(forecast: Forecast) -> Iterator[RenderableType]:
         return
     table = Table.grid(padding=(0, 1))
     table.add_column(justify="right", no_wrap=True, style="bold")
-    rate = f"{prompt.batch / times.token.seconds:.3g} tokens/s" + f" over {prompt.batch} sequences" * (prompt.batch > 1)
+    speed = prompt.batch / times.token.seconds
+    rate = f"{speed:{'.3g' if speed < 100 else ',.0f'}} tokens/s" + f" over {prompt.batch} sequences" * (
+        prompt.batch > 1
+    )
     table.add_row(
         _duration(times.token.seconds), f"per token ({rate}), limited by {_BOTTLENECKS[times.token.bottleneck]}"
     )

@@ -1,6 +1,7 @@
 """The terminal: printing of text that others wrote, such as a model's output and its names; errors; the log."""
 
 import logging
+import re
 import sys
 import traceback
 import warnings
@@ -14,6 +15,7 @@ from rich.text import Text
 
 from outsize.accelerator import Device
 from outsize.errors import OutsizeError
+from outsize.progress import other_bars_only_on_a_terminal
 
 # A terminal obeys these rather than showing them. Carriage returns are dropped, so that CRLF text reads normally.
 _CONTROLS = {
@@ -40,30 +42,37 @@ def name_of(place: Device | str) -> str:
     return f"GPU {place}" if isinstance(place, int) else place
 
 
+def is_typed() -> bool:
+    return sys.stdin.isatty() and sys.stdout.isatty()
+
+
 def typed_lines() -> Iterator[str]:
     """The lines of standard input that are not blank, with a prompt and line editing on a terminal."""
-    is_typed = sys.stdin.isatty() and sys.stdout.isatty()
-    if is_typed:
+    sys.stdin.reconfigure(errors="surrogateescape")  # type: ignore[union-attr]  # as in arguments
+    if is_typed():
         import readline  # noqa: F401  (importing it changes `input`)
 
         print_note("Ctrl-C stops a reply. Ctrl-D ends the chat.")
-    with suppress(EOFError):
-        while True:
-            if line := input("\n> " if is_typed else "").strip():
-                yield line
-    if is_typed:
-        print_output("")
+    try:
+        with suppress(EOFError):
+            while True:
+                if line := input("\n> " if is_typed() else "").strip():
+                    yield line
+    finally:
+        if is_typed():
+            print_output("")
 
 
 @contextmanager
 def reporting(verbose: bool) -> Iterator[None]:
     """Turns errors, warnings and Outsize's log into lines on standard error."""
     logger, handler = logging.getLogger("outsize"), _Notes()
-    level = logger.level
+    level, make_record = logger.level, logging.getLogRecordFactory()
+    logging.setLogRecordFactory(_PrintableRecord)
     logger.addHandler(handler)
     logger.setLevel(logging.DEBUG if verbose else logging.WARNING)
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), other_bars_only_on_a_terminal():
             warnings.showwarning = lambda message, *_, **__: logger.warning("%s", message)
             yield
     except KeyboardInterrupt:
@@ -78,6 +87,14 @@ def reporting(verbose: bool) -> Iterator[None]:
     finally:
         logger.removeHandler(handler)
         logger.setLevel(level)
+        logging.setLogRecordFactory(make_record)
+
+
+class _PrintableRecord(logging.LogRecord):
+    """Other libraries log a checkpoint's names through handlers of their own, and in colour even to a pipe."""
+
+    def getMessage(self) -> str:
+        return printable(re.sub(r"\x1b\[[0-9;]*m", "", super().getMessage()), sys.stderr)
 
 
 class _Notes(logging.Handler):
