@@ -180,6 +180,87 @@ def test_a_seed_gives_one_text_however_far_the_draft_goes(pair, monkeypatch):
     assert_close(torch.cat(outputs[2].scores), transformers.TopKLogitsWarper(20)(None, logits))
 
 
+@pytest.mark.parametrize("warper", ["top_p", "top_h", "min_p", "typical_p", "epsilon_cutoff", "eta_cutoff"])
+def test_each_token_is_drawn_from_the_models_warped_scores(pair, warper):
+    plain, model = pair
+    settings = {"do_sample": True, "top_k": 0, "return_dict_in_generate": True, "output_scores": True}
+    settings |= {warper: 0.005 if "cutoff" in warper else 0.5, "repetition_penalty": 1.3}
+    output = reply(model, max_new_tokens=8, **settings)
+    for position, scores in enumerate(output.scores, PROMPT.shape[1]):
+        assert_close(scores, reply(plain, output.sequences[:, :position], max_new_tokens=1, **settings).scores[0])
+        assert scores[0, output.sequences[0, position]].isfinite()
+    assert outsize.stats(model).tokens_accepted
+
+
+def test_sampling_from_broken_scores_fails_as_without_a_draft(pair):
+    for model in pair:
+        with pytest.raises(RuntimeError, match="`nan`"):
+            reply(model, do_sample=True, suppress_tokens=list(range(300)))
+        model.lm_head.register_forward_hook(lambda _, args, logits: logits * torch.nan)
+        with pytest.raises(RuntimeError, match="`nan`"):
+            reply(model, do_sample=True)
+
+
+LONG = {"short_factor": [1.0] * 32, "long_factor": [4.0] * 32, "original_max_position_embeddings": 13}
+
+
+@pytest.mark.parametrize(
+    ("name", "rope", "settings"),
+    [
+        ("LlamaForCausalLM", {"rope_type": "longrope"} | LONG, {}),
+        ("LlamaForCausalLM", {"rope_type": "dynamic", "factor": 4.0}, {"max_position_embeddings": 13}),
+        ("Phi3ForCausalLM", {"rope_type": "longrope"} | LONG, {"original_max_position_embeddings": 13}),
+        ("Phi3ForCausalLM", {"rope_type": "longrope"} | LONG, {"original_max_position_embeddings": 13} | WINDOWED),
+    ],
+)
+def test_guesses_do_not_change_positions_that_depend_on_the_length(tmp_path, steady, name, rope, settings):
+    plain = saved(tmp_path, name, rope_parameters=rope | {"rope_theta": 1e4}, **settings)
+    unlimited = type(plain)(plain.config_class(**SIZES))
+    unlimited.load_state_dict(plain.state_dict())
+    unlimited.save_pretrained(tmp_path / "small")
+    for draft in ("self", tmp_path / "small"):
+        model = streamed(tmp_path, draft)
+        for count in (7, 12):
+            outputs = {"max_new_tokens": count, "return_dict_in_generate": True, "output_logits": True}
+            assert_close(reply(model, **outputs).logits, reply(plain, **outputs).logits)
+        assert outsize.stats(model).tokens_drafted
+
+
+@pytest.mark.filterwarnings("ignore:`past_key_values`")
+def test_an_interrupted_guess_leaves_the_cache_and_the_model_as_they_were(pair, monkeypatch):
+    plain, model = pair
+    cache = transformers.DynamicCache(config=plain.config)
+
+    def interrupt(*args):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        mlp = type(model.model.layers[0].mlp)
+        forward, own = mlp.forward, set(model.modules())
+        patch.setattr(mlp, "forward", lambda self, x: (forward if self in own else interrupt)(self, x))
+        reply(model, past_key_values=cache)
+    assert {layer.get_seq_length() for layer in cache.layers} == {PROMPT.shape[1]}
+    assert_same(reply(model), reply(plain))
+
+
+def test_subclasses_keep_their_own_decoding(pair):
+    plain, _ = pair
+
+    class Loop(transformers.GenerationMixin):
+        def _sample(self, tokens, logits_processor, stopping_criteria, generation_config, synced_gpus, **kwargs):
+            arguments = tokens, logits_processor, stopping_criteria, generation_config, synced_gpus, None
+            return -super()._sample(*arguments, **kwargs)
+
+    class Mixed(type(plain), Loop):
+        pass
+
+    mixed = Mixed(plain.config).eval()
+    mixed.load_state_dict(plain.state_dict())
+    assert_same(reply(mixed), -reply(plain))
+    with pytest.raises(outsize.PlanError, match="Mixed has a decoding loop of its own"):
+        outsize.dispatch(mixed, device_map="disk", draft="self")
+
+
 def test_the_text_ends_where_the_models_does(pair):
     plain, model = pair
     words = Tokenizer(models.WordLevel({f"<{index}>": index for index in range(300)} | {"abcdef": 300}, "abcdef"))
@@ -420,6 +501,18 @@ def test_text_alone_speculates_in_a_model_that_also_takes_images(tmp_path, stead
     assert not any(
         "vision" in weight.names[0] for weight, _, _ in outsize.plan(model, device_map="disk", draft="self").draft
     )
+
+
+@pytest.mark.parametrize("method", ["PromptTuningConfig", "PrefixTuningConfig"])
+@pytest.mark.filterwarnings("ignore:Position ids")
+def test_virtual_tokens_give_the_models_own_text(pair, method):
+    peft = pytest.importorskip("peft")
+    texts = []
+    for model in pair:
+        torch.manual_seed(0)
+        tuned = peft.get_peft_model(model, getattr(peft, method)(task_type="CAUSAL_LM", num_virtual_tokens=3)).eval()
+        texts.append(tuned.generate(input_ids=PROMPT, attention_mask=torch.ones_like(PROMPT), max_new_tokens=8))
+    assert_same(*texts)
 
 
 def test_the_draft_follows_an_adapter_added_later(pair):

@@ -50,6 +50,7 @@ def with_draft(model: Any, name: str, weights: Sequence[Weight], plan_within: Pl
 
 def make_draft(model: Any, options: Options, plan: Plan, place: small.Place) -> Drafter:
     """The draft that the plan has made room for. The model uses it from when it is built, for as long as it lives."""
-    draft = copied.CopiedDraft(plan, model) if options.draft == _SELF else small.SmallDraft(plan, options, place)
+    is_copy = options.draft == _SELF
+    draft = copied.CopiedDraft(plan, model) if is_copy else small.SmallDraft(plan, model.config, options, place)
     speculate_with(model, draft)
     return draft

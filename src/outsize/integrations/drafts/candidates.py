@@ -21,13 +21,15 @@ class Candidates(CandidateGenerator):
         self._generation = generation
         self._processors = processors
         self._criteria = criteria
+        self._is_sampling = any(isinstance(step, Noise) for step in processors)
         self._leads: list[float] = []
         self._guess_seconds: list[float] = []
         self._check_started: float | None = None
 
     def get_candidates(self, input_ids: Any, **kwargs: Any) -> Any:
-        if self._generation.cache.get_seq_length():
-            self._leads, self._guess_seconds = [], []
+        self._leads, self._guess_seconds, self._check_started = [], [], None
+        # A model that adds tokens of its own, as with prompt tuning, expects one new token for each pass.
+        if 0 < self._generation.cache.get_seq_length() == input_ids.shape[1] - 1:
             if self._wants_more(input_ids):
                 with self._draft.guessing(self._generation) as guess:
                     input_ids = self._extend(input_ids, guess) if guess else input_ids
@@ -35,8 +37,10 @@ class Candidates(CandidateGenerator):
         return input_ids, None
 
     def update_candidate_strategy(self, input_ids: Any, scores: Any, num_matches: int) -> None:
+        accepted = max(int(num_matches), 0)  # transformers 5.17 gives -1 when max_time runs out
+        if self._is_sampling and not scores[0, : accepted + 1].amax(-1).isfinite().all():  # as `multinomial` refuses
+            raise RuntimeError("Cannot sample: the model's scores contain `nan` or `inf`, or rule out every token.")
         if self._check_started is not None:
-            accepted = max(int(num_matches), 0)  # transformers 5.17 gives -1 when max_time runs out
             self._draft.pace.record(
                 Round(self._leads, self._guess_seconds, accepted, time.perf_counter() - self._check_started)
             )

@@ -29,12 +29,11 @@ class Generation(NamedTuple):
 class Drafter(Draft, ABC):
     """Its `build` does nothing to what is already up to date."""
 
-    def __init__(self, plan: Plan, config: Any) -> None:
+    def __init__(self, plan: Plan, *configs: Any) -> None:
         super().__init__(plan.draft_bytes)
         self.plan = plan
         self.pace = Pace()
-        # Past this, learned positions would fail.
-        self.longest: float = getattr(config.get_text_config(), "max_position_embeddings", None) or float("inf")
+        self.longest = min(_longest_text(config.get_text_config()) for config in configs)
         self._lock = threading.Lock()
 
     def prepare(self, tokens: int) -> None:
@@ -56,6 +55,14 @@ class Drafter(Draft, ABC):
         """The call has ended."""
 
 
+def _longest_text(config: Any) -> float:
+    """Past this, learned positions fail, and some rotary ones depend on the pass's last token, which is a guess."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    kinds = [kind for kind in (rope, *rope.values()) if isinstance(kind, dict)]  # one, or one for each type of layer
+    switches = [kind["original_max_position_embeddings"] for kind in kinds if kind.get("rope_type") == "longrope"]
+    return min([*switches, getattr(config, "max_position_embeddings", None) or float("inf")])
+
+
 def _most_for_a_call(plan: Plan, device: Device) -> int:
     """Once all has given way that goes before the draft."""
     reserve = plan.budget.limits[device] - plan.committed(device)
@@ -67,5 +74,6 @@ def vocabulary_of(model: Any) -> int:
 
 
 def rewind(cache: Any, length: int) -> None:
-    if (excess := cache.get_seq_length() - length) > 0:
-        cache.crop(-excess)
+    for layer in cache.layers:  # an interrupt leaves them at different lengths
+        if (excess := layer.get_seq_length() - length) > 0:
+            layer.crop(-excess)

@@ -1,8 +1,10 @@
 """Has the ordinary `generate` speculate, in the calls where that gives the model's own result."""
 
 import copy
+import functools
 import inspect
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -37,10 +39,12 @@ _STATELESS = (
     transformers.SuppressTokensAtBeginLogitsProcessor,
     transformers.SuppressTokensLogitsProcessor,
     transformers.TemperatureLogitsWarper,
+    transformers.TopHLogitsWarper,
     transformers.TopKLogitsWarper,
     transformers.TopPLogitsWarper,
     transformers.TypicalLogitsWarper,
 )
+_WRAPPED = ("_sample", "_get_candidate_generator")
 _TEXT_ARGUMENTS = {"attention_mask", "position_ids", "use_cache", "logits_to_keep", "streamer", "tokenizer"}
 
 # The runtime owns a draft, so an entry ends with the placement that it belongs to.
@@ -50,6 +54,8 @@ _drafts: "weakref.WeakKeyDictionary[Any, weakref.ref[Drafter]]" = weakref.WeakKe
 def require_support(model: Any) -> None:
     if not _is_causal(model):
         reason = "is not a decoder-only language model of transformers"
+    elif any(getattr(type(model), name) is not getattr(GenerationMixin, name) for name in _WRAPPED):
+        reason = "has a decoding loop of its own"
     elif not {"cache", "past_key_values"} & inspect.signature(model.forward).parameters.keys():
         reason = "takes no cache of keys and values"
     elif getattr(model, "_is_stateful", False) or not _can_rewind(DynamicCache(config=model.config)):
@@ -60,22 +66,44 @@ def require_support(model: Any) -> None:
 
 
 def speculate_with(model: Any, draft: Drafter) -> None:
-    """`generate` looks its decoding loop up on the class. For any other model of the class, ours only passes on.
-
-    Nothing is put on the model itself, so it is copied, pickled and freed as before.
-    """
+    """Nothing is put on the model itself, so it is copied, pickled and freed as before."""
     _drafts[model] = weakref.ref(draft)
-    type(model)._sample, type(model)._get_candidate_generator = _sample, _get_candidate_generator
+    _wrap_decoding()
+
+
+@functools.cache
+def _wrap_decoding() -> None:
+    """`generate` looks its loop up on the class. Wrapped where it is defined, it hides no override in any subclass."""
+    plain_sample, plain_generator = (getattr(GenerationMixin, name) for name in _WRAPPED)
+
+    def sample(model: Any, *args: Any, **kwargs: Any) -> Any:
+        if draft := _drafts[model]() if model in _drafts else None:
+            return _sample(draft, plain_sample, model, *args, **kwargs)
+        return plain_sample(model, *args, **kwargs)
+
+    def generator(model: Any, *args: Any, **kwargs: Any) -> Any:
+        offered = kwargs.get("assistant_model")
+        return offered if isinstance(offered, Candidates) else plain_generator(model, *args, **kwargs)
+
+    for name, wrapper in zip(_WRAPPED, (sample, generator), strict=True):
+        setattr(GenerationMixin, name, functools.wraps(getattr(GenerationMixin, name))(wrapper))
 
 
 def _sample(
-    model: Any, input_ids: Any, logits_processor: Any, stopping_criteria: Any, generation_config: Any, **kwargs: Any
+    draft: Drafter,
+    plain_sample: Callable[..., Any],
+    model: Any,
+    input_ids: Any,
+    logits_processor: Any,
+    stopping_criteria: Any,
+    generation_config: Any,
+    **kwargs: Any,
 ) -> Any:
     arguments = input_ids, logits_processor, stopping_criteria, generation_config
-    draft = _drafts[model]() if model in _drafts else None
     name = next((name for name, value in kwargs.items() if type(value) is DynamicCache), "")
-    if draft is None or not name or not _is_plain_text(input_ids, name, kwargs) or not _can_look_ahead(*arguments):
-        return GenerationMixin._sample(model, *arguments, **kwargs)
+    is_usual = name and _is_plain_text(input_ids, name, kwargs) and _can_look_ahead(*arguments)
+    if not is_usual or _may_lose_window(kwargs[name], generation_config.max_length, draft.longest):
+        return plain_sample(model, *arguments, **kwargs)
     draft.prepare(input_ids.shape[1])
     generation = Generation(model, kwargs[name], name)
     try:
@@ -104,17 +132,11 @@ def _speculate(
     return output
 
 
-def _get_candidate_generator(model: Any, *args: Any, **kwargs: Any) -> Any:
-    offered = kwargs.get("assistant_model")
-    return (
-        offered if isinstance(offered, Candidates) else GenerationMixin._get_candidate_generator(model, *args, **kwargs)
-    )
-
-
 def _is_causal(model: Any) -> bool:
     """BERT and its kin can generate, yet look both ways by default. A guess would change what precedes it."""
-    is_usual = getattr(type(model), "_sample", None) in (GenerationMixin._sample, _sample)
-    if not is_usual or model.config.is_encoder_decoder or model.main_input_name != "input_ids":
+    if not isinstance(model, transformers.PreTrainedModel) or not hasattr(model, "_sample"):
+        return False
+    if model.config.is_encoder_decoder or model.main_input_name != "input_ids":
         return False
     return all(getattr(module, "is_decoder", True) for module in model.get_decoder().modules())
 
@@ -132,6 +154,11 @@ def _can_look_ahead(tokens: torch.Tensor, processors: Any, criteria: Any, config
         return False
     # To transformers 5.17, a prompt that ends in a stop token is a finished guess.
     return all(type(step) in _STATELESS for step in (*processors, *criteria)) and not criteria(tokens, None).any()
+
+
+def _may_lose_window(cache: Any, length: int, longest: float) -> bool:
+    """Past its context a model may start a new cache, as Phi-3 does, whose full windows transformers fails to crop."""
+    return length > longest and any(layer.is_sliding and layer.sliding_window <= length for layer in cache.layers)
 
 
 def _can_rewind(cache: Any) -> bool:

@@ -53,13 +53,13 @@ def describe(model: Any, weights: Sequence[Weight], name: str) -> list[Weight]:
 
 
 class SmallDraft(Drafter):
-    def __init__(self, plan: Plan, options: Options, place: Place) -> None:
+    def __init__(self, plan: Plan, config: Any, options: Options, place: Place) -> None:
         assert options.draft is not None
         self._name, self._place = options.draft, place
         whole = {"": plan.draft[0].device}
         self._options = replace(Options.parse(device_map=whole, reserve=0), max_memory=options.max_memory)
         self._model: Any = None
-        super().__init__(plan, self._unloaded().config)
+        super().__init__(plan, config, self._unloaded().config)
 
     def build(self) -> None:
         if self._model is None:
