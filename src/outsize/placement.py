@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from outsize.accelerator import Device, device_key, gpu_type
+from outsize.attachments import attach, detach
 from outsize.checkpoint.matching import set_extra_states
 from outsize.checkpoint.source import View
 from outsize.checkpoint.spill import Spill
@@ -19,11 +20,10 @@ from outsize.checkpoint.stored import StoredTensor
 from outsize.distributed.machine import Request, negotiate, preview
 from outsize.distributed.stages import stage_of
 from outsize.errors import PlanError
-from outsize.integrations.guards import guard, require_not_offloaded, unguard
-from outsize.integrations.marks import entry_points, mark, unmark
+from outsize.integrations.guards import require_not_offloaded
 from outsize.planning.activations import Activations
 from outsize.planning.budget import UNLIMITED, Budget
-from outsize.planning.components import Components, halves_of, parts_of, plan_pipeline
+from outsize.planning.components import Components, parts_of, plan_pipeline
 from outsize.planning.devices import follow_map
 from outsize.planning.inventory import Weight, owner_of, take_inventory
 from outsize.planning.options import Options
@@ -31,14 +31,10 @@ from outsize.planning.plan import Plan
 from outsize.planning.planner import Planner
 from outsize.runtime.boundaries import find_boundaries
 from outsize.runtime.draft import Draft
-from outsize.runtime.hooks import CallHook, PreloadHook, remove_hooks
 from outsize.runtime.kept_views import find_kept_views
-from outsize.runtime.overwriting import guard_torch_save
 from outsize.runtime.recurrent import settle_recurrent
 from outsize.runtime.residency import Tenant, rebind, recipe_of
-from outsize.runtime.router_hook import RouterHook
 from outsize.runtime.runtime import Runtime
-from outsize.runtime.turns import take_turns, watch_layers
 from outsize.transfer.memory import return_free_pages
 
 Inventory = list[tuple[Weight, torch.Tensor]]
@@ -126,26 +122,10 @@ def place(model: nn.Module, options: Options, stored: Mapping[int, View], dtypes
     for module in model.modules():
         settle_recurrent(module)
 
-    for name in {weight.preloaded_by for weight, device, tier in plan.assignments if tier != device} - {None}:
-        PreloadHook().attach(modules[name or ""])
-    if plan.streamed_bytes:
-        guard_torch_save()
-        hook = CallHook(runtime, id(model))
-        for part in parts_of(model):
-            guard(part)
-            for module in dict.fromkeys([*entry_points(part), *halves_of(part)]):
-                hook.attach(module)
-        if isinstance(model, Components):
-            watch_layers(model, runtime)
-            if isinstance(options.device_map, str) and not seats:  # what ranks share, one of them cannot free
-                take_turns(model, runtime)
-        for bank in runtime.routing.banks:
-            RouterHook(runtime.routing, bank).attach(modules[bank.router or ""])
-    for module, crossing in boundaries:
-        crossing.attach(module)
     if plan.streamed_bytes or boundaries:
+        # What ranks share, one of them cannot free.
+        attach(model, runtime, boundaries, turns=isinstance(options.device_map, str) and not seats)
         for part in parts_of(model):
-            mark(part, plan)
             vars(part)["_apply"] = _Conversion(part, options, model)
     if draft:
         runtime.build_draft()
@@ -184,9 +164,7 @@ def _release(model: nn.Module) -> dict[int, View]:
             runtime.retire()
         if isinstance(vars(module).get("_apply"), _Conversion):
             del vars(module)["_apply"]
-        unmark(module)
-        unguard(module)
-    remove_hooks(model.modules())
+    detach(model)
     return origins
 
 
