@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 TORCH := torch==2.13.0
 
-.PHONY: test sweep test-gpu lint demo bench bench-large bench-gpu bench-scale
+.PHONY: test sweep test-gpu lint demo bench bench-large
 
 test: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest $(ARGS)
@@ -27,14 +27,12 @@ demo: $(VENV)/.installed-transformers
 bench: $(VENV)/.installed-bench
 	$(BIN)/python -m benchmarks.cpu $(ARGS)
 
-bench-scale: $(VENV)/.installed-bench
-	$(BIN)/python -m benchmarks.scale
-
 bench-large: $(VENV)/.installed-bench
 	$(BIN)/python -m benchmarks.cpu large $(ARGS)
 
-bench-gpu: $(VENV)/.installed-bench
-	$(BIN)/python -m benchmarks.gpu $(ARGS)
+# bench-gpu, bench-experts and the others that docs/benchmarks.md lists.
+bench-%: $(VENV)/.installed-bench
+	$(BIN)/python -m benchmarks.$* $(ARGS)
 
 # pip is the last thing that venv writes, so a set-up that was interrupted starts again.
 $(BIN)/pip:
