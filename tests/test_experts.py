@@ -1,6 +1,8 @@
 """A mixture of experts gives the plain model's numbers, and reads only the experts that its routers chose."""
 
 import copy
+import random
+import re
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ from hypothesis import strategies as st
 from models import assert_close, assert_same, evict, moved, offloaded, twins
 from torch import nn
 from torch.nn.functional import linear, silu
+from torch.utils.flop_counter import FlopCounterMode
 
 import outsize
 from outsize.planning.experts import find_experts
@@ -84,6 +87,26 @@ class ListedWithUnseenRouter(Listed):
         return linear(x, self.gate.weight)
 
 
+class ListedInSequential(Listed):
+    def build(self):
+        super().build()
+        self.experts = nn.Sequential(*self.experts)
+
+
+class ListedOfTwoClasses(Listed):
+    def build(self):
+        super().build()
+        self.experts[0] = type("Other", (nn.Sequential,), {})(*self.experts[0])
+
+
+class ListedParameters(Mixture):
+    def build(self):
+        super().build()
+        up, down = self.up, self.down
+        del self.up, self.down
+        self.up, self.down = (nn.ParameterList(matrix.clone() for matrix in fused.detach()) for fused in (up, down))
+
+
 class Halved(Mixture):
     def expert(self, number, x):
         return linear(torch.cat([silu(linear(x, half)) for half in self.up[number].chunk(2)], 1), self.down[number])
@@ -116,6 +139,7 @@ class Masked(Mixture):
 
 LISTS = [Listed, ListedAndAllCalled, ListedInReverse, ListedWithUnseenRouter]
 KINDS = [*LISTS, Mixture, Halved, Gathered, Grouped, GroupedWithUnseenRouter]
+RARE_KINDS = [ListedInSequential, ListedOfTwoClasses, ListedParameters]
 
 
 def mixtures(kind, folder, target, **placement):
@@ -165,16 +189,17 @@ def test_gradients_equal_the_plain_models(tmp_path, target, kind):
         assert_same(*gradients)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", KINDS + RARE_KINDS)
 def test_only_the_chosen_experts_are_read(tmp_path, target, kind):
     tiers = {"": target.key} | {
         f"{layer}.{name}": "disk"
         for layer in range(DEPTH)
         for name in (["experts"] if issubclass(kind, Listed) else ["up", "down"])
     }
-    _, model = mixtures(kind, tmp_path, target, device_map=tiers)
+    plain, model = mixtures(kind, tmp_path, target, device_map=tiers)
     inputs = target.randn(20, 1, WIDTH)
     assert 20 * TOKEN_BYTES <= bytes_for(model, target, inputs) <= 20 * TOKEN_BYTES * 1.3
+    assert_same(model(inputs[0]), plain(inputs[0]))
 
 
 @pytest.mark.parametrize("kind", [Listed, Grouped])
@@ -250,12 +275,73 @@ def test_transformers_experts_generate_the_plain_models_logits(tmp_path, target,
     assert 0 < bytes_moved(model, target) < 14 * 3 * 2 * (3 * 128 * 128 * 4) * 1.3
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_experts_may_be_used_in_any_order_whatever_was_announced(tmp_path, target, seed):
+    chance = random.Random(seed)
+    limits = target.limits([500_000, 1_500_000, 3_000_000][seed % 3] + 10**6 * target.is_gpu, host=1_500_000)
+    tiers = "disk"
+    if target.is_gpu and target.backend.device_count() > 1 and seed % 2:
+        limits[1], tiers = limits[0], "balanced"
+    plain, model = mixtures(Gathered, tmp_path, target, device_map=tiers, max_memory=limits, reserve=0)
+    uses = [
+        lambda layer, numbers: layer.up[numbers[0]],
+        lambda layer, numbers: layer.down[numbers[0], 80:],
+        lambda layer, numbers: layer.up[torch.tensor(numbers)],
+        lambda layer, numbers: layer.down[torch.tensor(numbers)],
+        lambda layer, numbers: layer.mix.weight,
+    ]
+    for _ in range(60):
+        index = chance.randrange(DEPTH)
+        if chance.random() < 0.2:
+            evict(tmp_path / "model.safetensors")
+        if chance.random() < 0.7:
+            model[index].gate(torch.randn(chance.choice([1, 9]), WIDTH).to(model[index].up.device))
+        for use in chance.choices(uses, k=chance.randrange(5)):
+            numbers = chance.choices(range(EXPERTS), k=chance.randint(1, 4))
+            assert_same(use(model[index], numbers), use(plain[index], numbers))
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
+def test_watching_the_router_is_hidden_from_transforms_and_modes(tmp_path, target):
+    if target.kind == "sim":
+        pytest.skip("the simulated device cannot be traced")
+    plain, model = mixtures(Gathered, tmp_path, target, **budget(target, 4_000_000))
+    inputs, operations = target.randn(4, 1, WIDTH), []
+    with torch.no_grad():
+        for net in (model, plain):
+            with FlopCounterMode(display=False) as counter:
+                net(inputs[0])
+            operations.append(counter.get_total_flops())
+        assert operations[0] == operations[1]
+        assert_same(torch.vmap(model)(inputs), torch.vmap(plain)(inputs))
+        assert_same(torch.jit.trace(model, inputs[0], check_trace=False)(inputs[1]), plain(inputs[1]))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "ends_dtype"),
+    [
+        (torch.bfloat16, torch.int32),
+        (torch.float64, torch.int32),
+        (torch.float32, torch.int64),
+        (torch.float32, torch.float32),
+    ],
+)
+def test_a_grouped_product_of_wrong_types_fails_as_the_plain_one_does(tmp_path, target, dtype, ends_dtype):
+    plain, model = twins(Grouped, tmp_path, target, **budget(target, 500_000))
+    x, ends = target.randn(EXPERTS, WIDTH).to(dtype), torch.arange(1, EXPERTS + 1).to(target.device, ends_dtype)
+    with pytest.raises(RuntimeError) as expected:
+        torch._grouped_mm(x, plain.up.mT, ends)
+    with pytest.raises(RuntimeError, match=re.escape(str(expected.value))):
+        torch._grouped_mm(x, model.up.mT, ends)
+
+
 def test_layers_shared_experts_and_convolutions_are_not_taken_for_routed_experts():
     model = nn.Module()
     model.layers = nn.ModuleList(nn.Linear(4, 4) for _ in range(4))
     model.classifier = nn.Linear(4, 4)
     model.shared_experts = nn.ModuleList(nn.Linear(4, 4) for _ in range(2))
     model.expert_filter = nn.Conv1d(4, 4, 3)
+    model.action_expert = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
     model.gate_proj = nn.Linear(4, 4)
     assert not find_experts(dict(model.named_modules()))
 

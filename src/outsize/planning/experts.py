@@ -34,21 +34,24 @@ class Expert(NamedTuple):
 
 
 def find_experts(modules: Mapping[str, nn.Module]) -> dict[str, Expert]:
-    """By the name of each module in a list of experts, and of each fused weight."""
+    """By the name of each module or weight in a list of experts, and of each fused weight."""
     found = {}
     for prefix, module in modules.items():
-        for count, members, labels in _candidates(module):
+        for count, members, labels in _candidates(module, prefix.endswith("experts")):
             if bank := _bank(modules, prefix, count, labels):
                 found.update({f"{prefix}.{name}".lstrip("."): Expert(bank, number) for name, number in members})
     return found
 
 
-def _candidates(module: nn.Module) -> Iterator[tuple[int, list[tuple[str, int | None]], str]]:
+def _candidates(module: nn.Module, is_named: bool) -> Iterator[tuple[int, list[tuple[str, int | None]], str]]:
     """What has the shape of a bank: its size, its members with their numbers, and the names that it goes by."""
-    if isinstance(module, nn.ModuleList | nn.ModuleDict):
-        kinds = {type(child) for child in module.children()}
-        if len(kinds) == 1 and len(module) > 1:
-            yield len(module), [(name, number) for number, name in enumerate(module._modules)], kinds.pop().__name__
+    if isinstance(module, nn.ModuleList | nn.ModuleDict | nn.Sequential):
+        kinds = {type(child).__name__ for child in module.children()}
+        if len(module) > 1 and (is_named or (len(kinds) == 1 and not isinstance(module, nn.Sequential))):
+            yield len(module), [(name, number) for number, name in enumerate(module._modules)], " ".join(kinds)
+    elif isinstance(module, nn.ParameterList) and {weight.ndim for weight in module.parameters()} <= {1, 2}:
+        if len(module) > 1:
+            yield len(module), [(str(number), number) for number in range(len(module))], ""
     elif not isinstance(module, nn.modules.conv._ConvNd):
         for name, weight in module._parameters.items():
             if weight is not None and weight.ndim == 3 and min(weight.shape) > 1:

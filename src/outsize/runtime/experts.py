@@ -9,38 +9,45 @@ import torch
 from outsize.checkpoint.storageless import Call, Storageless, aten
 from outsize.runtime import rows
 
-_GROUPED = ("aten::_grouped_mm", "transformers::grouped_mm_fallback")
+GROUPED = ("aten::_grouped_mm", "transformers::grouped_mm_fallback")
+_GROUPED_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def operator_for(call: Call, weight: Storageless) -> Callable[[Call, Storageless], torch.Tensor] | None:
     """`weight` has three dimensions, and is the only offloaded tensor in the call."""
     if weight._layout.outer_dim != 0 or not weight.numel():
         return None
-    if call.op.name() in _GROUPED:
-        if len(call.args) != 3 or call.args[1] is not weight or call.kwargs:
+    if call.op.name() in GROUPED:
+        if len(call.args) != 3 or call.args[1] is not weight or call.args[2] is None or call.kwargs:
             return None
         x, _, ends = call.args
         return _grouped if x.shape[1:] == weight.shape[1:2] and ends.shape == weight.shape[:1] else None
     backing = weight._backing
     if backing.weight not in backing.streamer.banks.fused:
         return None
-    if call.op is aten.bmm.default and call.args[1] is weight and call.args[0].shape[::2] == weight.shape[:2]:
+    if call.op is aten.bmm.default and call.args[1] is weight and _can_multiply(call.args[0], weight):
         # A product of all experts at once may round differently from one at a time, so it stays whole where it can.
         return None if backing.streamer.route(backing.weight, weight._layout, weight.dtype).fits else _batched
     return None if rows.indices_of(call, weight) is None else _picked
 
 
+def _can_multiply(x: torch.Tensor, weight: Storageless) -> bool:
+    return (x.ndim, x.shape[::2], x.dtype, x.device) == (3, weight.shape[:2], weight.dtype, weight.device)
+
+
 def _grouped(call: Call, weight: Storageless) -> torch.Tensor:
     """Rows come sorted by expert, and `ends` says where each expert's stop."""
     x, _, ends = call.args
-    bounds = list(pairwise([0, *ends.tolist()]))
-    counts = ends.diff(prepend=ends.new_zeros(1)) if x.device.type != "cpu" else None
+    bounds = list(pairwise([0, *ends.long().tolist()]))
+    # On a CPU, the operator is a loop over `mm`. Unusual arguments are left to the operator, which may refuse them.
+    is_loop = x.is_cpu and weight.is_cpu and x.dtype == weight.dtype in _GROUPED_TYPES and ends.dtype == torch.int32
+    counts = None if is_loop else ends.diff(prepend=ends.new_zeros(1))
     out = _output(weight, (len(x), weight.shape[2]))
     out[bounds[-1][1] :] = 0
 
     def multiply(expert: int, matrix: torch.Tensor) -> None:
         own = slice(*bounds[expert])
-        if counts is None:  # on a CPU, the operator is a loop over this
+        if counts is None:
             torch.mm(x[own], matrix, out=out[own])
         else:
             out[own] = call.op(x[own], matrix[None], counts[expert : expert + 1])

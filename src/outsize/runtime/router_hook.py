@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._python_dispatch import _disable_current_modes
 
 from outsize.planning.experts import Bank
 from outsize.runtime.hooks import Hook
@@ -24,5 +25,9 @@ class RouterHook(Hook):
 
     @uncompiled
     def after(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
-        if not torch.compiler.is_compiling() and self._routing and self._bank:
-            self._routing.observe(self._bank, args, output)
+        if torch.compiler.is_compiling() or torch._C._is_tracing() or torch._C._are_functorch_transforms_active():
+            return  # the router's output has no values to look at, or looking would become part of the trace
+        if self._routing and self._bank:
+            # Selective checkpointing replays operators by their position, so it must see only the model's own.
+            with _disable_current_modes():
+                self._routing.observe(self._bank, args, output)
