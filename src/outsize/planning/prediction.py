@@ -13,6 +13,7 @@ from outsize.planning.plan import Plan
 _CALLS_PER_WEIGHT = 10  # its own operator, and its share of those that have no weight
 _CALLS_PER_FETCH = 40
 _CALLS_PER_DISK_READ = 50
+_CALLS_PER_EXPERT_READ = 20  # those of a layer start together
 _COST_OF_A_COPY = 1.5  # in reads of the same bytes, and one more where they first come from the disk
 
 
@@ -93,7 +94,8 @@ def predict(
         missed = _expert_misses(weight, uncached[device], tokens) if weight.expert else 1
         from_disk = cold * (tier == "disk")
         fetches = missed * operators * _tiles(weight, plan.staging[device].ring)
-        calls += fetches * (_CALLS_PER_FETCH + _CALLS_PER_DISK_READ * from_disk)
+        per_read = _CALLS_PER_EXPERT_READ if weight.expert else _CALLS_PER_DISK_READ
+        calls += fetches * (_CALLS_PER_FETCH + per_read * from_disk)
         read += missed * used * from_disk * usage.stored_bytes(weight)
         if device != "cpu":
             copied += missed * used * weight.nbytes
