@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
+from huggingface_hub.utils.tqdm import disable_progress_bars
 
 _PATTERNS = [
     *("tokenizer*", "*vocab*", "merges.txt", "*.model", "*.spm", "*.tiktoken", "*tokens*.json", "normalizer.json"),
@@ -15,7 +16,8 @@ def find_companions(name: str, revision: str | None) -> dict[Path, Path]:
     """Each file, by its path inside the model's folder."""
     folder = Path(name).expanduser()
     if not folder.is_dir():
-        folder = Path(snapshot_download(name, revision=revision, allow_patterns=_PATTERNS))
+        with disable_progress_bars():  # the files are small, and the bars would stay on the screen
+            folder = Path(snapshot_download(name, revision=revision, allow_patterns=_PATTERNS))
     return {path.relative_to(folder): path for pattern in _PATTERNS for path in folder.glob(pattern) if path.is_file()}
 
 
