@@ -87,6 +87,13 @@ class ListedWithUnseenRouter(Listed):
         return linear(x, self.gate.weight)
 
 
+class ListedWithBiases(ListedAndAllCalled):
+    def build(self):
+        self.experts = nn.ModuleList(
+            nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.SiLU(), nn.Linear(WIDTH, WIDTH)) for _ in range(EXPERTS)
+        )
+
+
 class ListedInSequential(Listed):
     def build(self):
         super().build()
@@ -139,7 +146,7 @@ class Masked(Mixture):
 
 LISTS = [Listed, ListedAndAllCalled, ListedInReverse, ListedWithUnseenRouter]
 KINDS = [*LISTS, Mixture, Halved, Gathered, Grouped, GroupedWithUnseenRouter]
-RARE_KINDS = [ListedInSequential, ListedOfTwoClasses, ListedParameters]
+RARE_KINDS = [ListedWithBiases, ListedInSequential, ListedOfTwoClasses, ListedParameters]
 
 
 def mixtures(kind, folder, target, **placement):
@@ -360,6 +367,25 @@ def test_the_cache_keeps_its_size_and_returns_what_it_was_given(steps):
         else:
             assert torch.equal(held, data)
         assert cache.nbytes == sum(map(len, cache._held.values())) <= cache.capacity <= 30
+
+
+def test_transformers_experts_are_read_one_by_one_when_compiled_in_float32(tmp_path, target):
+    if target.kind == "sim":
+        pytest.skip("the compiler cannot trace the simulated device")
+    sizes = {"hidden_size": 128, "moe_intermediate_size": 128, "num_experts": 16, "num_experts_per_tok": 2}
+    config = transformers.Qwen3MoeConfig(experts_implementation="grouped_mm", **sizes)
+
+    def build():
+        block = transformers.models.qwen3_moe.modeling_qwen3_moe.Qwen3MoeSparseMoeBlock(config)
+        for weight in block.parameters():
+            nn.init.normal_(weight, std=0.1)
+        return block
+
+    plain, model = twins(build, tmp_path, target, device_map="disk")
+    x = target.randn(1, 1, 128)
+    with torch.no_grad():
+        assert_same(*(torch.compile(net, fullgraph=True, backend="aot_eager")(x) for net in (model, plain)))
+    assert bytes_moved(model, target) < 3 * (3 * 128 * 128 * 4)
 
 
 def test_a_mixture_compiles_to_one_graph(tmp_path, target):

@@ -16,10 +16,10 @@ import torch
 from outsize.checkpoint.layout import Layout
 from outsize.checkpoint.storageless import Call, Storageless, aten
 from outsize.errors import OutsizeError
-from outsize.runtime import products, rows
+from outsize.runtime import experts, products, rows
 
 # These run on the weight where it arrives. Any other operator is compiled as usual, on a copy.
-_RUN_WHOLE = frozenset((*products.PRODUCTS, *rows.PICKERS, aten.convolution.default, aten._grouped_mm.default))
+_RUN_WHOLE = frozenset((*products.PRODUCTS, *rows.PICKERS, aten.convolution.default))
 
 # A weight changes tier in place. With this shortcut on, the compiler would miss that and run the old graph.
 torch._dynamo.config.skip_tensor_guards_with_matching_dict_tags = False
@@ -69,7 +69,8 @@ def trace(call: Call, weights: Sequence[Storageless], written: Sequence[Storagel
     if call.op in products.COMPOSITES:
         return call.decompose()
     activations = [tensor for tensor in call.tensors() if not isinstance(tensor, Storageless)]
-    main = max(weights, key=lambda weight: weight.ndim) if call.op in _RUN_WHOLE else None
+    runs_whole = call.op in _RUN_WHOLE or call.op.name() in experts.GROUPED
+    main = max(weights, key=lambda weight: weight.ndim) if runs_whole else None
     # A copy depends on the operator's other inputs, so that it is made no earlier than it is needed.
     call = call.replacing(
         lambda lazy: lazy if lazy is main else _emit(Call(aten.clone.default, [lazy], {}), lazy, activations)
@@ -88,7 +89,8 @@ def _emit(call: Call, weight: Storageless, after: Sequence[torch.Tensor]) -> tor
         tensors.append(value)
         return {"tensor": len(tensors)}
 
-    arguments = json.dumps([call.op._opname, call.op._overloadname, call.args, call.kwargs], default=placeholder)
+    name = call.op._schema.name.removeprefix("aten::")  # the compiler's disk cache keeps this text across versions
+    arguments = json.dumps([name, call.op._overloadname, call.args, call.kwargs], default=placeholder)
     shape, stride, offset = weight._layout
     handle = weight._backing.handle
     return torch.ops.outsize.apply(
@@ -100,7 +102,8 @@ def _run(arguments: str, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     name, overload, args, kwargs = json.loads(
         arguments, object_hook=lambda fields: tensors[fields["tensor"]] if "tensor" in fields else fields
     )
-    result = getattr(getattr(aten, name), overload)(*args, **kwargs)
+    namespace, _, name = name.rpartition("::")
+    result = getattr(getattr(getattr(torch.ops, namespace or "aten"), name), overload)(*args, **kwargs)
     return result if name == "clone" else result.contiguous()  # the strides must be those that were traced
 
 

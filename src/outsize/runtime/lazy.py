@@ -86,7 +86,7 @@ class LazyWeight(Storageless):
             return operator(call, self)
         if (indices := rows.indices_of(call, self)) is not None and self.dtype == self._backing.weight.source.dtype:
             return self._look_up(call, indices)
-        if len(ours) == 1:
+        if len(ours) == 1 or products.is_empty(call):
             return self._lend_to(call, {})
         # The largest weight is used where it arrives. The others are copied out, so only one slot is ever held.
         main = max(ours, key=torch.numel)

@@ -7,6 +7,7 @@ from types import FrameType
 from typing import Any
 
 import torch
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 
 from outsize.accelerator import Device
 from outsize.checkpoint.layout import Layout
@@ -113,7 +114,7 @@ class Runtime:
 
     def begin_call(self, args: Sequence[Any], kwargs: dict[str, Any], frame: FrameType) -> None:
         """The call lasts as long as `frame` runs."""
-        with self._streamer.lock:
+        with self._streamer.lock, temporarily_clear_interpreter_stack():  # weights cannot move under `torch.vmap`
             self._calls.begin(args, kwargs, frame)
 
     def end_call(self, output: Any) -> None:
