@@ -37,7 +37,7 @@ def run_large(mixture: Mixture, runner: Runner) -> tuple[Case, list[Result]]:
     ratios = (*per_token(over_accelerate=4), speedup("per token", "decode_seconds", "llamacpp", 2), disk_share())
     model = f"a generated {mixture.nbytes / GB:.1f} GB mixture"
     (workload,), (slow,) = decode(48), decode(4)
-    setup = Setup(model, mixture.scaled(20 * GB), "cold-start", workload=workload, ratios=ratios, slow_workload=slow)
+    setup = Setup(model, mixture.scaled(16 * GB), "cold-start", workload=workload, ratios=ratios, slow_workload=slow)
     return run_generated("large", mixture, setup, runner, llamacpp_tokens=90)
 
 
