@@ -450,6 +450,14 @@ def test_the_error_gives_a_budget_that_holds_the_draft(tmp_path, steady, draft):
     assert outsize.stats(model).tokens_drafted
 
 
+def test_the_plan_has_room_for_the_scores_of_the_longest_check(tmp_path):
+    saved(tmp_path, vocab_size=20_000)
+    small = saved(tmp_path / "small", vocab_size=20_000)
+    plan = outsize.plan(tmp_path, draft=tmp_path / "small", device_map="disk")
+    scores = small(torch.zeros(1, LONGEST_DRAFT + 1, dtype=torch.long)).logits
+    assert plan.draft_bytes.total() >= small.get_memory_footprint() + 3 * scores.nbytes
+
+
 def test_the_draft_gives_way_to_a_large_call_and_comes_back(tmp_path, steady, monkeypatch):
     plain = saved(tmp_path, num_hidden_layers=8)
     model = streamed(tmp_path, max_memory={"cpu": "4MB"})

@@ -7,8 +7,9 @@ from typing import Any
 
 from outsize.errors import BudgetError
 from outsize.integrations.drafts import copied, small
-from outsize.integrations.drafts.drafter import Drafter
+from outsize.integrations.drafts.drafter import Drafter, vocabulary_of
 from outsize.integrations.drafts.generation import require_support, speculate_with
+from outsize.integrations.drafts.pace import LONGEST_DRAFT
 from outsize.planning.budget import Budget
 from outsize.planning.inventory import Role, Weight
 from outsize.planning.options import Options
@@ -18,6 +19,8 @@ from outsize.planning.sizes import format_size
 __all__ = ["download", "make_draft", "with_draft"]
 
 _SELF = "self"
+# For each logit of a check, transformers holds up to four float32 copies, two of them from the check before.
+_CHECKING_BYTES = 16
 
 Planning = Callable[[Sequence[Weight], Budget], Plan]
 
@@ -31,6 +34,11 @@ def with_draft(model: Any, name: str, weights: Sequence[Weight], plan_within: Pl
     """Has the planner take the draft for further weights that must stay resident. A model that fits gets no draft."""
     require_support(model)
     extra = copied.describe(model, weights) if name == _SELF else small.describe(model, weights, name)
+    if not extra:
+        return plan_within
+    # They are made between the model's calls, where no weight gives way to them, on the device that takes the tokens.
+    scores = (LONGEST_DRAFT + 1) * vocabulary_of(model) * _CHECKING_BYTES
+    extra[0] = replace(extra[0], nbytes=extra[0].nbytes + scores)
 
     def plan_both(weights: Sequence[Weight], budget: Budget) -> Plan:
         with suppress(BudgetError):  # the budget to name is the one that holds the draft too
@@ -45,7 +53,7 @@ def with_draft(model: Any, name: str, weights: Sequence[Weight], plan_within: Pl
             raise BudgetError(f"{error} Or leave out the draft, which takes {size}.") from None
         return replace(plan, assignments=plan.assignments[: len(weights)], draft=plan.assignments[len(weights) :])
 
-    return plan_both if extra else plan_within
+    return plan_both
 
 
 def make_draft(model: Any, options: Options, plan: Plan, place: small.Place) -> Drafter:
