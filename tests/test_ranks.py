@@ -3,6 +3,7 @@
 import contextlib
 import os
 import socket
+import time
 from pathlib import Path
 
 import psutil
@@ -11,7 +12,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from models import Net, assert_same, is_plain, moved, offloaded, save
-from processes import run_ranks, shared_memory
+from processes import in_group, run_ranks, shared_memory
+from torch import nn
+from torch.distributed.utils import _sync_module_states
 
 import outsize
 from outsize.distributed import gpus, machine
@@ -41,6 +44,11 @@ def plan_of(model):
 def private_bytes(plan):
     """What a rank may take in RAM beside the shared weights."""
     return plan.budget.limits["cpu"] - plan.resident_bytes["cpu"]
+
+
+def copied_bytes():
+    """The shared pages of which this rank has made copies of its own."""
+    return sum(each.anonymous for each in psutil.Process().memory_maps() if "memfd:outsize" in each.path)
 
 
 @pytest.fixture
@@ -95,8 +103,8 @@ def test_ranks_share_one_converted_copy_and_edit_it_in_private(saved, tokens, op
         model = loaded(path, dtype="bfloat16", reserve="2MB", **options)
         assert is_plain(model, torch.device("cpu"))
         rank.meet()
-        memory, mapped = shared_memory(), psutil.Process().memory_maps()
-        assert sum(each.anonymous for each in mapped if "memfd:outsize" in each.path) == 0
+        memory = shared_memory()
+        assert copied_bytes() == 0
         assert set(Path("/dev/shm").iterdir()) <= in_shm
         for each in (model, plain) if rank.number else ():
             each.blocks[rank.number].up.weight.mul_(2)
@@ -110,6 +118,49 @@ def test_ranks_share_one_converted_copy_and_edit_it_in_private(saved, tokens, op
     first, *others = run_ranks(4, work)
     assert len(first) == 1 and all(other == first for other in others)
     assert sum(first.values()) == pytest.approx(sum(weight.nbytes for weight in plain.parameters()), rel=0.01)
+
+
+def test_ranks_that_wait_for_each_other_read_each_weight_once(saved, monkeypatch):
+    def work(rank):
+        fill, filled = Store._fill, []
+
+        def fill_slowly(store, reader, items):
+            filled.extend(source.nbytes for *_, source in items)
+            time.sleep(0.2)  # the others come to wait
+            fill(store, reader, items)
+            time.sleep(0.1)  # and have their chance
+
+        monkeypatch.setattr(Store, "_fill", fill_slowly)
+        rank.meet()
+        model = loaded(saved[1])
+        rank.meet()
+        return sum(filled), sum(weight.nbytes for weight in model.parameters())
+
+    read, whole = zip(*run_ranks(3, work), strict=True)
+    assert sum(read) == whole[0]
+
+
+@pytest.mark.parametrize("limit", [None, "12MB"])
+def test_data_parallel_training_leaves_frozen_weights_shared(saved, tokens, tmp_path, limit):
+    plain, path = saved
+
+    def work(rank):
+        base = build() if rank.number == 2 else loaded(path, max_memory=limit)  # one rank does without Outsize
+        changed = ["blocks.2.up.weight", "blocks.3.down.weight"]
+        for name in changed if rank.number else ():
+            base.get_parameter(name).data.neg_()
+        before, gradients = copied_bytes(), []
+        for frozen in (base, plain):
+            torch.manual_seed(rank.number)
+            model = nn.Sequential(frozen.requires_grad_(False), nn.Linear(plain(tokens).shape[-1], 2))
+            nn.parallel.DistributedDataParallel(model)(tokens - rank.number).square().sum().backward()
+            gradients.append(model[1].weight.grad)
+        _sync_module_states(base, torch.distributed.group.WORLD, MB, 1, [])  # in many messages, as a large model goes
+        assert_same(*gradients)
+        assert_same(base.state_dict(), plain.state_dict())
+        assert copied_bytes() == before
+
+    in_group(3, tmp_path, work, torchrun=True)
 
 
 @pytest.mark.parametrize("limited_by", ["max_memory", "free memory"])
@@ -224,6 +275,7 @@ def test_a_rank_that_is_killed_while_it_loads_leaves_nothing_wrong_and_nothing_b
         def fill_and_die(store, reader, items):
             fill(store, reader, items[: 1 if filled else None])
             if filled:
+                os.pwrite(store.notice.descriptor, b"half-written", items[1][0])
                 rank.meet()
                 rank.meet()
                 rank.die()

@@ -89,21 +89,22 @@ class Store:
             return
         try:
             if missing := [(offset, index, source) for offset, index, source in items if not self._filled[index]]:
-                self._fill(reader, [(offset, source) for offset, _, source in missing])
-                self._filled[[index for _, index, _ in missing]] = True
+                self._fill(reader, missing)
         finally:
             fcntl.lockf(self.notice.descriptor, fcntl.LOCK_UN, 1, key)
 
-    def _fill(self, reader: Reader, items: Sequence[tuple[int, Source]]) -> None:
-        start, end = items[0][0] & -HUGE_PAGE, items[-1][0] + items[-1][1].nbytes
+    def _fill(self, reader: Reader, items: Sequence[tuple[int, int, Source]]) -> None:
+        start, end = items[0][0] & -HUGE_PAGE, items[-1][0] + items[-1][2].nbytes
         buffer = HostBuffer.over(mmap.mmap(self.notice.descriptor, end - start, offset=start))
         with ExitStack() as stack:
             reads = []
-            for offset, source in items:
+            for offset, _, source in items:
                 reads.append(reader.start(source, buffer.part(offset - start, source.numel, source.dtype)))
                 stack.callback(reads[-1].cancel)
             for read in reads:
                 read.wait()
+        # While the mapping lives: it has a descriptor of its own, and closing any one drops this process's locks.
+        self._filled[[index for _, index, _ in items]] = True
 
     def _mapped(self, pin_for: int | None) -> HostBuffer:
         """Note [Edits stay private]

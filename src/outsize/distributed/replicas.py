@@ -1,0 +1,50 @@
+"""Keeps DistributedDataParallel from copying weights that are shared or streamed.
+
+It starts by writing the first rank's values over every weight, frozen ones too. Though that changes nothing, it would
+give each rank a copy of its own of all that they share, and write all that they stream to `offload_dir`.
+"""
+
+from collections.abc import Sequence
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from outsize.checkpoint.storageless import Storageless
+from outsize.transfer.memory import shared_buffer_of
+
+
+@cache
+def guard_first_broadcast() -> None:
+    if not dist.is_available():
+        return
+    utils = import_module("torch.distributed.utils")
+    original = utils._sync_params_and_buffers
+
+    def guarded(group: Any, tensors: list[torch.Tensor], bucket_bytes: int, src: int) -> None:
+        if not any(isinstance(tensor, Storageless) or shared_buffer_of(tensor) for tensor in tensors):
+            return original(group, tensors, bucket_bytes, src)
+        # The same messages as torch's, since another rank may have no such weights.
+        for bucket in dist._compute_bucket_assignment_by_size(tensors, [bucket_bytes])[0]:
+            _write_what_differs(group, [tensors[index] for index in bucket], src)
+
+    vars(utils)["_sync_params_and_buffers"] = guarded
+
+
+def _write_what_differs(group: Any, tensors: Sequence[torch.Tensor], src: int) -> None:
+    sizes = [tensor.numel() for tensor in tensors]
+    message = torch.empty(sum(sizes), dtype=tensors[0].dtype, device=tensors[0].device)
+    parts = [part.view(tensor.shape) for part, tensor in zip(message.split(sizes), tensors, strict=True)]
+    is_sender = group.rank() == src
+    for part, tensor in zip(parts, tensors, strict=True) if is_sender else ():
+        part.copy_(tensor)
+    dist._broadcast_coalesced(group, [message], message.nbytes, src)
+    for part, tensor in () if is_sender else zip(parts, tensors, strict=True):
+        if not torch.equal(_bytes(part), _bytes(torch.empty_like(part).copy_(tensor))):
+            tensor.copy_(part)
+
+
+def _bytes(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.view(-1).view(torch.uint8)
