@@ -200,6 +200,18 @@ def test_too_little_space_is_reported_before_anything_is_written(tmp_path, monke
     assert not names_in(tmp_path)
 
 
+@pytest.mark.parametrize(("earlier", "size"), [(WHOLE, WHOLE), (WHOLE, SHARDED), (SHARDED, WHOLE), ("links", WHOLE)])
+def test_a_private_checkpoint_stays_private(tmp_path, earlier, size):
+    def mode_for(path):
+        return 0o660 if path.name.endswith("config.json") else 0o600
+
+    folder = prepare(tmp_path, earlier)
+    for path in folder.iterdir():
+        path.chmod(mode_for(path))
+    outsize.save(tiny(8), folder, max_shard_size=size)
+    assert all(path.stat().st_mode & 0o777 == mode_for(path) for path in folder.iterdir())
+
+
 def test_the_working_directory_stays_the_same_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for _ in range(2):

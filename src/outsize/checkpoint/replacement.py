@@ -16,7 +16,7 @@ import errno
 import fcntl
 import os
 import shutil
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -35,10 +35,12 @@ def replacing(folder: Path, superseded: Callable[[Path], Iterable[str]]) -> Iter
         _settle(folder)
         try:
             new = folder / _WORK / "new"
-            new.mkdir(parents=True)
+            new.mkdir(mode=0o700, parents=True)  # until its files have their permissions
             yield new
+            earlier = sorted(superseded(folder), key=lambda name: _importance(folder / name))
+            _keep_permissions(folder, new, earlier)
             _sync(*new.iterdir(), new)
-            _switch(folder, sorted({*(path.name for path in new.iterdir()), *superseded(folder)}))
+            _switch(folder, sorted({*(path.name for path in new.iterdir()), *earlier}))
         finally:
             _settle(folder)
 
@@ -46,6 +48,19 @@ def replacing(folder: Path, superseded: Callable[[Path], Iterable[str]]) -> Iter
 def is_withdrawn(path: Path) -> bool:
     """Whether this name is left from a killed save, and belongs to the checkpoint that does not stand."""
     return _leads_through_switch(path) and not path.exists()
+
+
+def _keep_permissions(folder: Path, new: Path, earlier: Sequence[str]) -> None:
+    """A private checkpoint stays private. A file with a new name follows the first of the earlier ones."""
+    for path in new.iterdir():
+        if models := [folder / name for name in (path.name, *earlier[:1]) if (folder / name).is_file()]:
+            _copy_mode(models[0], path)
+    _copy_mode(new.parent, new)
+
+
+def _copy_mode(model: Path, path: Path) -> None:
+    with suppress(OSError):  # some file systems have no permissions
+        shutil.copymode(model, path)
 
 
 def _switch(folder: Path, names: Collection[str]) -> None:
