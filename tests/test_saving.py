@@ -155,6 +155,17 @@ def test_submodels_copies_wrappers_and_plain_models_are_saved_too(tmp_path):
     assert not (tmp_path / "other rank").exists()
 
 
+def test_save_pretrained_writes_on_the_first_rank_only(tmp_path, monkeypatch):
+    saved(tmp_path)
+    model = outsize.from_pretrained(tmp_path, device_map="disk")
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    for rank in (0, 1):
+        monkeypatch.setattr(torch.distributed, "get_rank", lambda rank=rank: rank)
+        model.save_pretrained(tmp_path / str(rank))
+    outsize.save(model, tmp_path / "asked for")
+    assert names_in(tmp_path) & {"0", "1", "asked for"} == {"0", "asked for"}
+
+
 @pytest.mark.parametrize("config_ties", [False, True])
 def test_a_head_comes_back_right_when_the_config_is_wrong_about_its_tie(tmp_path, config_ties):
     model_class = saved(tmp_path)

@@ -75,7 +75,8 @@ def _streaming(original: Callable[..., None], describe: Describe) -> Callable[..
             return original(self, *args, **kwargs)
         _require_supported(arguments)
         shard_bytes = parse_size(arguments["max_shard_size"], "max_shard_size")
-        if arguments["is_main_process"]:
+        # transformers writes on the first rank only. `save` writes wherever it is called.
+        if _is_asked_for.get() or getattr(self, "should_save_on_this_rank", bool)(arguments["is_main_process"]):
             _write(self, describe(self, arguments), arguments["save_directory"], shard_bytes)
 
     vars(save_pretrained)["_outsize"] = True

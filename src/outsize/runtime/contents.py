@@ -15,7 +15,7 @@ from outsize.runtime.residency import recipe_of
 from outsize.transfer.conveyor import Conveyor
 from outsize.transfer.memory import return_free_pages
 
-_MOST_BYTES = 160 * MiB
+_MOST_BYTES = 40 * MiB  # more is no faster, and the disk waits while new pages are touched for the first time
 _BYTES_WITHOUT_STAGING = 32 * MiB
 
 
