@@ -8,7 +8,7 @@ import json
 import pytest
 import torch
 import transformers
-from architectures import load_plain, outputs, save_small
+from architectures import MODEL_TYPES, load_plain, outputs, save_small
 from models import assert_same, is_plain, offloaded
 from test_quantized_checkpoints import quantize as make_quantized
 from test_saving import assert_same_weights, names_in, peak_growth, stored
@@ -242,3 +242,54 @@ def test_experts_that_checkpoints_store_fused_stay_as_they_are_with_a_warning(tm
     with pytest.warns(UserWarning, match="experts.gate_up_proj', stay unquantized"):
         outsize.quantize(model, "fp8-dynamic").save_pretrained(tmp_path)
     assert_same(outputs(model, inputs), outputs(load_plain(type(plain), tmp_path), inputs))
+
+
+def small(model_type, folder):
+    if model_type not in MODEL_TYPES:
+        pytest.skip("this transformers lacks the architecture")
+    plain, inputs = save_small(model_type, folder)
+    return type(plain), inputs, outsize.from_pretrained(folder, device_map="disk")
+
+
+@pytest.mark.filterwarnings("ignore:.*stay unquantized")
+@pytest.mark.parametrize(
+    "model_type",
+    [
+        "phimoe",  # its router's weight is renamed, and a scale would not be
+        "jamba",  # computes in another way once its config says that it is quantized
+        "minimax_m3_vl",  # joins two layers that lie side by side in the file
+        "nomic_bert",  # splits one stored layer into three
+    ],
+)
+def test_an_architecture_with_conversions_comes_back_and_can_be_saved_again(tmp_path, model_type):
+    model_class, inputs, model = small(model_type, tmp_path / "source")
+    outsize.quantize(model, "fp8-dynamic").save_pretrained(tmp_path / "out")
+    reloaded, expected = outsize.from_pretrained(tmp_path / "out", device_map="disk"), outputs(model, inputs)
+    assert_same(outputs(load_plain(model_class, tmp_path / "out"), inputs), expected)
+    assert_same(outputs(reloaded, inputs), expected)
+    reloaded.save_pretrained(tmp_path / "again")
+    assert_same_weights(stored(tmp_path / "again"), stored(tmp_path / "out"))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "ignore", "message"),
+    [("llama4_text", (), "in the place of Llama4TextExperts"), ("nomic_bert", "re:.*k_proj", "both or neither")],
+)
+def test_what_no_loader_could_read_back_is_refused(tmp_path, model_type, ignore, message):
+    _, inputs, model = small(model_type, tmp_path)
+    expected = outputs(model, inputs)
+    with pytest.raises(outsize.OutsizeError, match=message):
+        outsize.quantize(model, "fp8-dynamic", ignore=ignore)
+    assert_same(outputs(model, inputs), expected)
+
+
+def test_a_layer_that_was_added_after_quantizing_is_not_saved_as_if_it_held_codes(tmp_path):
+    model_class = saved(tmp_path)
+    model = outsize.quantize(outsize.from_pretrained(tmp_path, device_map="disk"), "fp8-dynamic")
+    model.model.layers.append(copy.deepcopy(model.model.layers[0]))
+    model.model.layers[-1].self_attn.layer_idx = model.config.num_hidden_layers
+    model.config.num_hidden_layers += 1
+    with pytest.raises(outsize.CheckpointError, match="was added after"):
+        model.save_pretrained(tmp_path)
+    outsize.quantize(model, "fp8-dynamic").save_pretrained(tmp_path)
+    assert_same(generated(model_class.from_pretrained(tmp_path), TOKENS), generated(model, TOKENS))

@@ -16,8 +16,9 @@ from outsize.checkpoint.spill import Spill
 from outsize.checkpoint.storageless import Storageless
 from outsize.errors import OutsizeError
 from outsize.integrations.conventions import as_originally_stored
-from outsize.integrations.encoding import Encoding
-from outsize.integrations.fp8 import Scheme, forget_quantization, is_match
+from outsize.integrations.encoding import Encoding, linears_in
+from outsize.integrations.fp8 import Scheme, forget_quantization, is_match, mark_quantized
+from outsize.integrations.reloading import keeps_scales, require_convertible, require_same_modules
 from outsize.integrations.saving import is_a, take_over_save_pretrained
 from outsize.placement import make_plan, options_of, place, runtimes_in
 from outsize.planning.inventory import child_name, owner_of, take_inventory
@@ -36,19 +37,19 @@ def quantize(model: Any, scheme_name: str, ignore: str | Iterable[str]) -> None:
         forget_quantization(model)
         weights, left_out = _choose(model, _ignored(model, [ignore] if isinstance(ignore, str) else ignore))
         codes, scales = _encode(model, weights, scheme)
-        encoding = Encoding(
-            {name: scheme.decode(codes[name], scales[name]) for name in weights}, _as_stored(model, codes, scales)
-        )
+        decoded = {name: scheme.decode(codes[name], scales[name]) for name in weights}
+        encoding = Encoding(decoded, _as_stored(model, codes, scales), linears_in(model))
         for name in weights:
             if isinstance(module := model.get_submodule(owner_of(name)), nn.Linear):
                 scheme.attach(module, scales[name])
         config = scheme.config_for(model, left_out)
+        require_convertible(model, config)
         if options:
             make_plan(model, take_inventory(model, options.keep_together, options.preload, {}), options)
     # From here on, a failure leaves weights that differ from the encoding, which a save refuses.
     take_over_save_pretrained()
     encoding.attach(model)
-    model.config.quantization_config = config
+    mark_quantized(model, config)
     for weight in weights.values():
         weight.requires_grad_(False)
     if options:
@@ -63,6 +64,7 @@ def _require_quantizable(model: Any, *, is_placed: bool) -> None:
         raise OutsizeError("This model has an adapter. Merge it first, with peft's merge_and_unload.")
     if not is_a(model, "transformers.modeling_utils", "PreTrainedModel"):
         raise OutsizeError(f"The compressed-tensors format is for transformers models, not a {type(model).__name__}.")
+    require_same_modules(model)
     for name, weight in model.named_parameters():
         if weight.is_meta:
             raise OutsizeError(f"{name!r} has no value to quantize. Load the model with outsize.from_pretrained.")
@@ -89,22 +91,21 @@ def _ignored(model: nn.Module, ignore: Iterable[str]) -> set[str]:
 
 def _choose(model: nn.Module, ignored: set[str]) -> tuple[Weights, list[str]]:
     """The weights to quantize, and the layers that the config must name as left out. Tied weights are among those."""
-    parameters = dict(model.named_parameters(remove_duplicate=False))
-    uses = Counter(map(id, parameters.values()))
-    weights, left_out, unstorable = {}, [], {}
-    for name, weight in parameters.items():
-        owner = owner_of(name)
-        is_linear = isinstance(model.get_submodule(owner), nn.Linear) and name == child_name(owner, "weight")
-        if not (is_linear or (weight.ndim == 3 and owner.endswith("experts"))):
-            continue
+    uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
+    weights, left_out, unstorable, keeps_scale = {}, [], {}, keeps_scales(model)
+    first_in: dict[str, str] = {}
+    for name, weight in _matrices(model):
         layers = _stored_layers(model, name, weight)
-        is_wanted = owner not in ignored and uses[id(weight)] == 1 and weight.numel()
-        if is_wanted and layers:
+        is_wanted = owner_of(name) not in ignored and uses[id(weight)] == 1 and weight.numel()
+        if is_wanted and layers and all(map(keeps_scale, layers)):
             weights[name] = weight
-            continue
-        left_out += [owner] if is_linear else layers
-        if is_wanted:
-            unstorable[name] = weight
+        else:
+            left_out += [owner_of(name)] if weight.ndim == 2 else layers
+            if is_wanted:
+                unstorable[name] = weight
+        for other in (first_in.setdefault(layer, name) for layer in layers):
+            if (other in weights) != (name in weights):
+                raise OutsizeError(f"Checkpoints store {other!r} and {name!r} as one layer. Ignore both or neither.")
     if not any(weight.ndim == 2 for weight in weights.values()):
         raise OutsizeError(f"This {type(model).__name__} has no nn.Linear to quantize that is not ignored or tied.")
     if unstorable:
@@ -112,11 +113,20 @@ def _choose(model: nn.Module, ignored: set[str]) -> tuple[Weights, list[str]]:
     return weights, left_out
 
 
+def _matrices(model: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
+    """The weights of linear layers, and fused experts."""
+    for name, weight in model.named_parameters(remove_duplicate=False):
+        owner = owner_of(name)
+        is_linear = isinstance(model.get_submodule(owner), nn.Linear) and name == child_name(owner, "weight")
+        if is_linear or (weight.ndim == 3 and owner.endswith("experts")):
+            yield name, weight
+
+
 def _warn_of(unstorable: Weights) -> None:
     size = format_size(sum(weight.nbytes for weight in unstorable.values()))
     warnings.warn(
-        f"{size} of weights, such as {next(iter(unstorable))!r}, stay unquantized: this model's checkpoints do not "
-        "store them as linear layers.",
+        f"{size} of weights, such as {next(iter(unstorable))!r}, stay unquantized: transformers could not load "
+        "them with scales from this model's checkpoints.",
         stacklevel=5,
     )
 

@@ -1,5 +1,6 @@
 """A quantized model computes with decoded weights. This remembers their small form, which is what a save writes."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +21,7 @@ class Encoding:
 
     decoded: Checkpoint  # by the model's names
     stored: Checkpoint  # codes and scales, by a checkpoint's names
+    linears: Collection[str]  # the layers that the config accounts for, as quantized or as left out
 
     @staticmethod
     def of(model: nn.Module) -> "Encoding | None":
@@ -33,6 +35,10 @@ class Encoding:
 
     def __reduce__(self) -> Any:
         return type(None), ()  # a pickle must not depend on files
+
+
+def linears_in(model: nn.Module) -> set[str]:
+    return {name for name, module in model.named_modules(remove_duplicate=False) if isinstance(module, nn.Linear)}
 
 
 def split_encoded(model: nn.Module, tensors: Checkpoint) -> tuple[Checkpoint, Checkpoint]:
@@ -50,6 +56,10 @@ def split_encoded(model: nn.Module, tensors: Checkpoint) -> tuple[Checkpoint, Ch
             raise CheckpointError(
                 f"{name!r} has changed since it was quantized. Call outsize.quantize on the model again, then save."
             )
+    if added := linears_in(model).difference(encoding.linears):  # a loader would take its values for codes
+        raise CheckpointError(
+            f"{min(added)!r} was added after the model was quantized. Call outsize.quantize on it again, then save."
+        )
     return {name: view for name, view in tensors.items() if not _belongs(name, encoding.decoded)}, encoding.stored
 
 

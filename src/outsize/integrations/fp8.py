@@ -17,7 +17,7 @@ try:
     from compressed_tensors import quantization as library  # type: ignore[import-untyped]
     from compressed_tensors.quantization.utils import calculate_qparams  # type: ignore[import-untyped]
     from compressed_tensors.utils.match import is_match as is_match  # type: ignore[import-untyped]
-    from transformers import CompressedTensorsConfig
+    from transformers import CompressedTensorsConfig, PreTrainedModel
 except ImportError as error:
     raise OutsizeError("Quantizing needs compressed-tensors: install outsize[quantize].") from error
 
@@ -75,6 +75,13 @@ class Scheme:
         config.quantization_status = library.QuantizationStatus.COMPRESSED
         config.ignore = list(dict.fromkeys([*config.ignore, *ignored]))
         return CompressedTensorsConfig.from_dict(config.model_dump())
+
+
+def mark_quantized(model: Any, config: Any) -> None:
+    model.config.quantization_config = config
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel):
+            module.config._is_quantized = True  # some models then call a layer whose weight they would use directly
 
 
 def forget_quantization(model: Any) -> None:

@@ -1,5 +1,6 @@
 """Checkpoints that are already quantized. Their own libraries decode them, on tensors that stay recipes."""
 
+from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -8,13 +9,12 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from outsize.checkpoint.file import WeightFile
 from outsize.checkpoint.folder import Checkpoint
 from outsize.checkpoint.source import FileRange, View
 from outsize.checkpoint.storageless import Call, Kind, aten, kind_of
 from outsize.checkpoint.stored import StoredTensor
 from outsize.errors import CheckpointError
-from outsize.integrations.encoding import Encoding
+from outsize.integrations.encoding import Encoding, linears_in
 from outsize.integrations.saving import take_over_save_pretrained
 from outsize.planning.inventory import NEEDS_POINTERS, owner_of
 
@@ -84,21 +84,28 @@ def remember_encoding(model: Any, checkpoint: Checkpoint) -> None:
     }
     if quantizer is None or not decoded:  # transformers has made a dense model of it, or decoded nothing
         return
-    places = {place for view in decoded.values() for place in _places(view)}
-    layers = {owner_of(key) for key, view in checkpoint.items() if not places.isdisjoint(_places(view))}
+    layers = set(map(owner_of, _entries_behind(decoded, checkpoint)))
     stored = {
         key: view
         for key, view in checkpoint.items()
         if owner_of(key) in layers and ".weight" in key[len(owner_of(key)) :]
     }
-    Encoding(decoded, stored).attach(model)
+    Encoding(decoded, stored, linears_in(model)).attach(model)
     take_over_save_pretrained()
     if not getattr(quantizer, "use_fp8_kernel", False):
         model._weight_conversions = None  # they decode too, which cannot be reversed; the architecture's own then apply
 
 
-def _places(view: View) -> list[tuple[WeightFile, int]]:
-    return [(leaf.file, leaf.offset) for leaf in view.source.leaves() if isinstance(leaf, FileRange)]
+def _entries_behind(weights: Checkpoint, checkpoint: Checkpoint) -> Iterator[str]:
+    """Those that begin in what the weights read. Entries that were joined may have become one range of their file."""
+    starts = sorted((id(part.file), part.offset, key) for key, view in checkpoint.items() for part in _ranges(view))
+    for part in (part for view in weights.values() for part in _ranges(view)):
+        first, last = (bisect_left(starts, (id(part.file), at)) for at in (part.offset, part.offset + part.nbytes))
+        yield from (key for _, _, key in starts[first:last])
+
+
+def _ranges(view: View) -> list[FileRange]:
+    return [leaf for leaf in view.source.leaves() if isinstance(leaf, FileRange)]
 
 
 def _decompress(model: Any) -> None:

@@ -1,0 +1,46 @@
+"""Asks transformers' loader whether it could read a model back from the compressed-tensors format."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+from outsize.errors import OutsizeError
+
+
+def require_same_modules(model: Any) -> None:
+    from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
+
+    for kind in {type(module).__name__ for module in model.modules()} & MODULES_TO_PATCH_FOR_QUANTIZATION.keys():
+        patch: Any = MODULES_TO_PATCH_FOR_QUANTIZATION[kind]
+        if "compressed-tensors" in patch["quantization_methods"]:
+            raise _unloadable(model, f"It puts other modules, with other weights, in the place of {kind}.")
+
+
+def keeps_scales(model: Any) -> Callable[[str], bool]:
+    """A test of a checkpoint's layer: whether the loader renames its scales along with its weight."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightRenaming, rename_source_key
+
+    renamings = [step for step in get_model_conversion_mapping(model) if isinstance(step, WeightRenaming)]
+
+    def renamed(key: str) -> str:
+        return rename_source_key(key, renamings, [])[0]
+
+    return lambda layer: renamed(f"{layer}.weight_scale") == renamed(f"{layer}.weight") + "_scale"
+
+
+def require_convertible(model: Any, config: Any) -> None:
+    """The model already has its scales as parameters, as it has in the loader at this step."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.quantizers.auto import AutoHfQuantizer
+
+    quantizer = AutoHfQuantizer.from_config(copy.deepcopy(config), pre_quantized=True)
+    quantizer.validate_environment()
+    try:
+        get_model_conversion_mapping(model, hf_quantizer=quantizer)
+    except ValueError as error:
+        raise _unloadable(model, "It cannot both decode a stored weight and split it.") from error
+
+
+def _unloadable(model: Any, reason: str) -> OutsizeError:
+    return OutsizeError(f"transformers could not load this {type(model).__name__} once it is quantized. {reason}")
