@@ -79,6 +79,9 @@ def simulated(gpu):
         ("SLURM_LOCALID=0 SLURM_NODEID=2 SLURM_STEP_TASKS_PER_NODE=4(x2),3", (0, 3)),
         ("SLURM_LOCALID=0 SLURM_NODEID=0 SLURM_TASKS_PER_NODE=4", (0, 1)),  # a batch script, without srun
         ("SLURM_LOCALID=0 SLURM_NODEID=0 SLURM_STEP_TASKS_PER_NODE=1 LOCAL_RANK=5 LOCAL_WORLD_SIZE=8", (5, 8)),
+        ("SLURM_LOCALID=2 SLURM_NODEID=0 SLURM_STEP_TASKS_PER_NODE=4 LOCAL_RANK=0 LOCAL_WORLD_SIZE=1", (2, 4)),
+        ("LOCAL_RANK=-1 LOCAL_WORLD_SIZE=1", (0, 1)),
+        ("LOCAL_RANK=3", (0, 1)),
         ("LOCAL_RANK=two LOCAL_WORLD_SIZE=4", "LOCAL_RANK is 'two'"),
         ("LOCAL_RANK=4 LOCAL_WORLD_SIZE=4", "rank 4 of 4"),
     ],
@@ -153,12 +156,13 @@ def test_data_parallel_training_leaves_frozen_weights_shared(saved, tokens, tmp_
         for frozen in (base, plain):
             torch.manual_seed(rank.number)
             model = nn.Sequential(frozen.requires_grad_(False), nn.Linear(plain(tokens).shape[-1], 2))
-            nn.parallel.DistributedDataParallel(model)(tokens - rank.number).square().sum().backward()
+            replica = nn.parallel.DistributedDataParallel(model.to("cpu:0"))  # as Accelerate prepares it
+            replica(tokens - rank.number).square().sum().backward()
             gradients.append(model[1].weight.grad)
         _sync_module_states(base, torch.distributed.group.WORLD, MB, 1, [])  # in many messages, as a large model goes
         assert_same(*gradients)
         assert_same(base.state_dict(), plain.state_dict())
-        assert copied_bytes() == before
+        assert copied_bytes() == before and len(shared_memory()) == (rank.number != 2)
 
     in_group(3, tmp_path, work, torchrun=True)
 

@@ -25,7 +25,8 @@ class Launch(NamedTuple):
 def current_launch() -> Launch:
     job = repr([os.environ.get(name) for name in _JOB])
     for rank, ranks in _VARIABLES:
-        if rank in os.environ and ranks in os.environ:
+        # A lone rank may be one of an outer launcher's. Under srun, Accelerate on CPUs tells each that it is alone.
+        if rank in os.environ and os.environ.get(ranks, "1") != "1":
             return _checked(Launch(_number(rank), _number(ranks), job), f"{rank} and {ranks}")
     # Unlike SLURM_TASKS_PER_NODE, this is not set in a batch script that runs one process by itself.
     if tasks := os.environ.get("SLURM_STEP_TASKS_PER_NODE"):

@@ -14,7 +14,7 @@ from outsize.distributed.board import Board, Notice
 from outsize.distributed.fingerprint import describe, digest
 from outsize.distributed.gpus import agree_on_pools, own_gpu, presume_pools
 from outsize.distributed.launch import Launch, current_launch
-from outsize.distributed.replicas import guard_first_broadcast
+from outsize.distributed.replicas import guard_first_broadcast, guard_move_to_cpu
 from outsize.distributed.sharing import Sharing
 from outsize.distributed.store import Store, claimed_bytes, unfilled_bytes
 from outsize.errors import PlanError
@@ -95,6 +95,7 @@ def negotiate(request: Request, recipes: Iterable[tuple[View | None, torch.dtype
             store.claim((index, request.weights[index].nbytes) for index in sorted(shared))
             board.post(store.notice, claimed_bytes(store.notice))
     _loaded.add(topic)
+    guard_move_to_cpu()
     guard_first_broadcast()
     return plan, {index: Seat(store, index) for index in shared}
 

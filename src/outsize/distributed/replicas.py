@@ -1,8 +1,4 @@
-"""Keeps DistributedDataParallel from copying weights that are shared or streamed.
-
-It starts by writing the first rank's values over every weight, frozen ones too. Though that changes nothing, it would
-give each rank a copy of its own of all that they share, and write all that they stream to `offload_dir`.
-"""
+"""Keeps the set-up of data-parallel training from copying weights that it does not change."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -17,7 +13,23 @@ from outsize.transfer.memory import shared_buffer_of
 
 
 @cache
+def guard_move_to_cpu() -> None:
+    """Accelerate and Trainer move each rank's model to "cpu:0". torch takes that for another device, and copies."""
+    parse = torch._C._nn._parse_to  # what `Module.to` reads its arguments with
+
+    def without_index(*args: Any, **kwargs: Any) -> Any:
+        device, *rest = parse(*args, **kwargs)
+        return torch.device("cpu") if device is not None and device.type == "cpu" else device, *rest
+
+    vars(torch._C._nn)["_parse_to"] = without_index
+
+
+@cache
 def guard_first_broadcast() -> None:
+    """DistributedDataParallel starts by writing the first rank's values over every weight, frozen ones too.
+
+    Each rank would get a copy of its own of all that they share, and write all that it streams to `offload_dir`.
+    """
     if not dist.is_available():
         return
     utils = import_module("torch.distributed.utils")
@@ -27,7 +39,7 @@ def guard_first_broadcast() -> None:
         if not any(isinstance(tensor, Storageless) or shared_buffer_of(tensor) for tensor in tensors):
             return original(group, tensors, bucket_bytes, src)
         # The same messages as torch's, since another rank may have no such weights.
-        for bucket in dist._compute_bucket_assignment_by_size(tensors, [bucket_bytes])[0]:
+        for bucket in torch._C._distributed_c10d._compute_bucket_assignment_by_size(tensors, [bucket_bytes])[0]:
             _write_what_differs(group, [tensors[index] for index in bucket], src)
 
     vars(utils)["_sync_params_and_buffers"] = guarded
@@ -40,7 +52,7 @@ def _write_what_differs(group: Any, tensors: Sequence[torch.Tensor], src: int) -
     is_sender = group.rank() == src
     for part, tensor in zip(parts, tensors, strict=True) if is_sender else ():
         part.copy_(tensor)
-    dist._broadcast_coalesced(group, [message], message.nbytes, src)
+    torch._C._distributed_c10d._broadcast_coalesced(group, [message], message.nbytes, src)
     for part, tensor in () if is_sender else zip(parts, tensors, strict=True):
         if not torch.equal(_bytes(part), _bytes(torch.empty_like(part).copy_(tensor))):
             tensor.copy_(part)
