@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from torch import nn
 
+from outsize.distributed.replicas import guard_first_broadcast
 from outsize.integrations.guards import guard, unguard
 from outsize.integrations.marks import entry_points, mark, unmark
 from outsize.planning.components import Components, halves_of, parts_of
@@ -38,6 +39,7 @@ def detach(model: nn.Module) -> None:
 
 def _watch_calls(model: nn.Module, runtime: Runtime, turns: bool) -> None:
     guard_torch_save()
+    guard_first_broadcast()
     hook = CallHook(runtime, id(model))
     for part in parts_of(model):
         guard(part)
