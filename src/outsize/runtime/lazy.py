@@ -59,6 +59,9 @@ class Backing:
             self.streamer.replace(weight, source)
         return Backing(weight, self.streamer, self.spill, self._make_room)
 
+    def can_be_shared_with(self, other: "Backing") -> bool:
+        return self.streamer is other.streamer and not self.is_stale
+
     def view(self, layout: Layout, dtype: torch.dtype) -> "LazyWeight":
         return LazyWeight(self, layout, dtype, self.device)
 
@@ -179,6 +182,12 @@ class LazyWeight(Storageless):
             return
         if value.device != self.device:
             raise OutsizeError(f"{self._name} is offloaded, so it cannot move by itself. Call .to on the whole model.")
+        if isinstance(value, LazyWeight) and value._backing.can_be_shared_with(self._backing):  # a way to tie weights
+            if (Layout.of(value), value.dtype) == (self._layout, self.dtype):
+                self._backing = value._backing
+            else:
+                become(self, value)
+            return
         elements, layout = flatten(value)
         source = self._backing.store(elements)
         if layout == self._layout and source.dtype == self.dtype:

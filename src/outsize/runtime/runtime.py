@@ -13,7 +13,6 @@ from outsize.accelerator import Device
 from outsize.checkpoint.layout import Layout
 from outsize.checkpoint.spill import Spill
 from outsize.checkpoint.storageless import Call
-from outsize.planning.activations import Need
 from outsize.planning.inventory import Role, owner_of
 from outsize.planning.options import Tier
 from outsize.planning.plan import Plan
@@ -124,11 +123,10 @@ class Runtime:
     def _beside_residents(self, device: Device) -> int:
         return self._streamer.allocated_bytes(device) + self._draft.held_bytes(device)
 
-    def set_aside(self, device: Device, nbytes: int) -> None:
-        """Has residents give way, until the next call, to work that is no call."""
+    def set_aside(self, device: Device, nbytes: int) -> int:
+        """Has residents give way, until the next call, to work that is no call. Returns the bytes still lacking."""
         with self._streamer.lock:
-            if device in self._ceilings:
-                self._ceilings[device].begin_call(Need(0, nbytes, 0), 0, 0)
+            return self._ceilings[device].set_aside(nbytes) if device in self._ceilings else 0
 
     def make_room(self, device: Device, certain: int, likely: int, call: Call | None = None) -> None:
         if device in self._ceilings and self._ceilings[device].is_due(likely):
