@@ -9,6 +9,7 @@ import sys
 import pytest
 import torch
 import transformers
+from architectures import save_small
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from models import Net, assert_same, offloaded, twins
@@ -138,6 +139,14 @@ def test_save_pretrained_takes_its_usual_arguments(tmp_path, arguments):
     plain.save_pretrained(tmp_path / "plain", **arguments(plain))
     model.save_pretrained(tmp_path / "ours", **arguments(model))
     assert names_in(tmp_path / "ours") == names_in(tmp_path / "plain")
+    assert_same_checkpoint(tmp_path / "ours", tmp_path / "plain")
+
+
+@pytest.mark.skipif("param2moe" not in transformers.CONFIG_MAPPING, reason="this transformers lacks it")
+def test_a_kind_of_model_that_borrows_anothers_classes_is_saved_as_its_own_kind(tmp_path):
+    save_small("param2moe", tmp_path / "source")
+    transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "source").save_pretrained(tmp_path / "plain")
+    outsize.from_pretrained(tmp_path / "source", device_map="disk").save_pretrained(tmp_path / "ours")
     assert_same_checkpoint(tmp_path / "ours", tmp_path / "plain")
 
 

@@ -59,7 +59,7 @@ def build(
     remote_class = _remote_class(repository, config, model_class, code)
     model_class = remote_class or _library_class(repository, config, model_class)
     config = _part_for(model_class, config)
-    if is_concrete and not remote_class and not isinstance(config, model_class.config_class or object):
+    if is_concrete and not remote_class and not _takes(model_class, config):
         config, unused = read_config(model_class.config_class)  # such as one tower of a model that has two
 
     default_name = f"model.{variant}.safetensors" if variant else "model.safetensors"
@@ -167,6 +167,13 @@ def _library_class(repository: Repository, config: Any, model_class: Any) -> Any
 
 def _is_model_class(candidate: Any) -> bool:
     return isinstance(candidate, type) and issubclass(candidate, transformers.PreTrainedModel)
+
+
+def _takes(model_class: Any, config: Any) -> bool:
+    """Some kinds of model have only a config of their own, and run on the classes of another kind."""
+    base = transformers.MODEL_MAPPING.get(type(config), None)
+    own = model_class.config_class or object
+    return isinstance(config, own) or getattr(base, "config_class", None) is own
 
 
 def _part_for(model_class: Any, config: Any) -> Any:
