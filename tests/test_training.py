@@ -1,6 +1,7 @@
 """Fine-tuning an offloaded model gives the plain model's losses, gradients and weights."""
 
 import json
+import shutil
 
 import peft
 import pytest
@@ -106,6 +107,26 @@ def adapter(tmp_path, cpu):
     return tmp_path / "adapter", plain.eval()
 
 
+def configure(folder, **settings):
+    config = folder / "adapter_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | settings))
+
+
+def published(folder):
+    """Its name on the Hub, and the arguments that find it in a cache without a request."""
+    cache, commit = folder.parent / "hub", "0" * 40
+    shutil.copytree(folder, (repository := cache / f"models--someone--{folder.name}") / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit)
+    return f"someone/{folder.name}", {"cache_dir": cache, "local_files_only": True}
+
+
+def on_a_published_base(folder, placement, is_published=False):
+    base, access = published(folder.parent / "base")
+    configure(folder, base_model_name_or_path=base)
+    return outsize.from_pretrained(published(folder)[0] if is_published else folder, **access, **placement)
+
+
 def embedded(folder, placement):
     for file in folder.glob("adapter_*"):
         file.rename(folder.parent / "base" / file.name)
@@ -121,14 +142,15 @@ def by_method(folder, placement):
 @pytest.mark.parametrize(
     "load",
     [
-        lambda folder, placement: outsize.from_pretrained(folder, **placement),
+        on_a_published_base,
+        lambda folder, placement: on_a_published_base(folder, placement, is_published=True),
         lambda folder, placement: peft.PeftModel.from_pretrained(
             outsize.from_pretrained(folder.parent / "base", **placement), folder
         ),
         embedded,
         by_method,
     ],
-    ids=["from_pretrained", "PeftModel", "beside the weights", "load_adapter"],
+    ids=["from_pretrained", "from the Hub", "PeftModel", "beside the weights", "load_adapter"],
 )
 def test_an_adapter_loads(adapter, cpu, placement, load):
     (folder, plain), tokens = adapter, cpu.tokens(2, 8)
@@ -140,16 +162,32 @@ def test_an_adapter_loads(adapter, cpu, placement, load):
 
 @pytest.mark.parametrize(
     ("settings", "message"),
-    [({"base_model_name_or_path": None}, "names no base model"), ({"r": 5}, "Cannot apply"), (None, "Cannot apply")],
+    [
+        ({"r": 5}, "Cannot apply"),
+        (None, "Cannot apply"),
+        ({"megatron_config": {"layers": 1}}, "sets 'megatron_config'"),
+        ({"peft_type": "XLORA", "adapters": {"0": "../other"}}, "sets 'adapters'"),
+        ({"peft_type": "SHADOW", "shadow_model": "../other"}, "sets 'shadow_model'"),
+    ],
 )
 def test_an_adapter_that_cannot_be_applied_is_refused(adapter, settings, message):
-    config = adapter[0] / "adapter_config.json"
     if settings:
-        config.write_text(json.dumps(json.loads(config.read_text()) | settings))
+        configure(adapter[0], **settings)
     else:
         (adapter[0] / "adapter_model.safetensors").write_bytes(b"damaged")
     with pytest.raises(outsize.CheckpointError, match=message):
-        outsize.from_pretrained(adapter[0], device_map="disk")
+        embedded(adapter[0], {"device_map": "disk"})
+
+
+@pytest.mark.parametrize("is_published", [False, True])
+def test_an_adapter_may_not_name_a_folder_as_its_base(adapter, tmp_path, monkeypatch, is_published):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for index, base in enumerate([str(tmp_path / "base"), "base", "~/base", "adapter/../base", "../absent", None]):
+        configure(folder := shutil.copytree(adapter[0], tmp_path / f"adapter{index}"), base_model_name_or_path=base)
+        name, access = published(folder) if is_published else (folder, {"local_files_only": True})
+        with pytest.raises(outsize.CheckpointError, match=f"{'local path' if base else 'no base'}.*base model by name"):
+            outsize.from_pretrained(name, device_map="disk", **access)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

@@ -1,7 +1,7 @@
 """Applies a peft adapter that `from_pretrained` is pointed at, by transformers' rules."""
 
+import os
 from importlib.util import find_spec
-from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any
 
@@ -13,6 +13,9 @@ from outsize.integrations.hub import Repository
 ADAPTER_ARGUMENTS = ("adapter_name", "adapter_kwargs")
 _CONFIG = "adapter_config.json"
 _OF_ONE_REPOSITORY = ("revision", "subfolder")
+# With these, peft imports a module, or loads a model or other adapters, from wherever the config says.
+_LEADING_OUTSIDE = ("megatron_config", "shadow_model", "adapters")
+_BUILT_IN = "mirror"  # the one shadow model that is no path
 
 
 def base_and_adapter(repository: Repository) -> tuple[Repository, Repository | None]:
@@ -24,14 +27,18 @@ def base_and_adapter(repository: Repository) -> tuple[Repository, Repository | N
         if repository.holds("config.json"):
             return repository, None
         raise CheckpointError(f"{repository} holds an adapter, and loading one needs peft: install it.")
+    settings = repository.settings(_CONFIG)
+    for key in _LEADING_OUTSIDE:
+        if settings.get(key) and settings[key] != _BUILT_IN:
+            raise _needs_peft_model(f"The adapter in {repository} sets {key!r}, which can name code or files elsewhere")
     if is_whole:
         return repository, repository
-    name = repository.settings(_CONFIG).get("base_model_name_or_path")
+    name = settings.get("base_model_name_or_path")
     if not isinstance(name, str) or not name:
         raise _needs_peft_model(f"The adapter in {repository} names no base model")
+    if name.startswith(("~", "/", ".")) or os.path.exists(name):  # noqa: PTH110 - Path raises on a long name
+        raise _needs_peft_model(f"The adapter in {repository} may not name a local path, {name!r}, as its base")
     arguments = {key: value for key, value in repository.as_arguments.items() if key not in _OF_ONE_REPOSITORY}
-    if not repository.is_local and (name.startswith("~") or Path(name).exists()):
-        raise _needs_peft_model(f"The adapter in {repository} is from the Hub but names a local path, {name!r}")
     return Repository.named(name, arguments), repository
 
 
@@ -50,4 +57,4 @@ def apply_adapter(model: Any, adapter: Repository, arguments: dict[str, Any]) ->
 
 
 def _needs_peft_model(reason: str) -> CheckpointError:
-    return CheckpointError(f"{reason}. Load the base model, then the adapter with PeftModel.from_pretrained.")
+    return CheckpointError(f"{reason}. Load the base model by name, then the adapter with PeftModel.from_pretrained.")
