@@ -20,6 +20,13 @@ EDITS = {
     "from itself": lambda net: net.weight.data[:5].add_(net.weight.data[5:10]),
     "as out": lambda net: torch.neg(torch.ones_like(net.bias), out=net.bias.detach()),
     "in a list": lambda net: torch._foreach_add_([net.weight.detach(), net.bias.detach()], 1),
+    "in a list, with a tensor of factors": lambda net: torch._foreach_addcmul_(
+        (both := [net.weight.data, net.bias.data]), *[[part * 2 for part in both]] * 2, torch.tensor([2.0, 4.0])
+    ),
+    "of an unsafe view": lambda net: net.weight.data.unsafe_chunk(2)[1].zero_(),
+    "of a view under inference mode": torch.inference_mode()(
+        lambda net: torch.broadcast_tensors(torch.atleast_3d(net.weight))[0].mul_(2)
+    ),
     "from a state dict": lambda net: net.load_state_dict({name: 3 * value for name, value in net.state_dict().items()}),
 }
 
@@ -210,3 +217,24 @@ def test_residents_give_way_to_an_update_in_a_wider_type(tmp_path, target):
         net.get_parameter(lazy[0]).data += update
     assert len(offloaded(model)) > len(lazy)
     assert_same(model.state_dict(), plain.state_dict())
+
+
+@pytest.mark.parametrize("sparse", [True, False])
+def test_a_large_table_takes_a_sparse_gradient_or_a_rate_in_a_tensor(tmp_path, target, sparse):
+    if target.is_gpu:
+        pytest.skip("the simulated device has neither sparse nor fused kernels")
+    nets = twins(lambda: nn.Embedding(500, 400, sparse=sparse), tmp_path, target, max_memory=300_000, reserve=0)
+    for net in nets:
+        net(torch.tensor([499, 3, 250, 3])).square().sum().backward()
+        torch.optim.SGD(net.parameters(), lr=torch.tensor([0.25]), fused=not sparse).step()
+    assert offloaded(net)
+    assert_same(nets[1].weight, nets[0].weight)
+
+
+def test_backward_notices_an_edit_in_a_list(tmp_path, target):
+    _, model = twins(Block, tmp_path, target, device_map="disk")
+    loss = model(target.randn(2, WIDTH)).sum()
+    with torch.no_grad():
+        torch._foreach_mul_([model.up.weight, model.down.weight], 2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()

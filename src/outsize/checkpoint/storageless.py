@@ -17,6 +17,7 @@ aten = torch.ops.aten
 _TRANSPOSE = aten.t.default
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _RUNNING_STATISTICS = ("running_mean", "running_var")  # normalisation writes to these, and its schemas do not say so
+_UNDECLARED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_chunk", "type_as", "atleast_", "broadcast_tensors")
 _OWN_ATTRIBUTES = ("_backing", "_layout", "_is_param", "_plain_class")
 
 
@@ -93,7 +94,7 @@ def kind_of(op: OpOverload) -> Kind:
         return Kind.WRITE
     if op.namespace != "aten" or name in ("_conj", "_neg_view"):  # these views are more than a layout
         return Kind.READ
-    if op.is_view or name in ("_unsafe_view", "type_as"):
+    if op.is_view or name.startswith(_UNDECLARED_VIEWS):
         return Kind.MAYBE_VIEW if _is_composite(op) else Kind.VIEW
     return Kind.LIKE if name.startswith("new_") or name.endswith("_like") else Kind.READ
 

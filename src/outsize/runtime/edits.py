@@ -24,18 +24,23 @@ def write(call: Call, written: Sequence[Storageless]) -> Any:
     """Runs an operator on copies of the weights that it writes to, and stores them."""
     if call.op._opname.startswith(_ON_LISTS) and len(call.args[0]) > 1:  # an optimizer step, on the whole model
         for index in range(len(call.args[0])):
-            call.op(
-                *(value[index : index + 1] if isinstance(value, list) else value for value in call.args), **call.kwargs
-            )
+            call.op(*_arguments_for(call, index), **call.kwargs)
         return None
     backings = list({id(tensor._backing): tensor._backing for tensor in written}.values())
     for backing in backings:
         _require_editable(backing, call)
+    if call.op._opname.startswith("_foreach_"):  # these count their writes in the kernel, which sees only copies
+        torch.autograd.graph.increment_version(written)
     if len(written) == 1 and _needs_tiles(call, target := written[0]):
         backing = target._backing
         backing.streamer.replace(backing.weight, backing.spill.write_pieces(backing.weight.name, _edited(call, target)))
         return target if call.op._schema.returns else None
     return _write_whole(call, backings)
+
+
+def _arguments_for(call: Call, index: int) -> Iterator[Any]:
+    for argument, value in zip(call.op._schema.arguments, call.args, strict=False):
+        yield value[index : index + 1] if isinstance(value, list) or argument.name == "scalars" else value
 
 
 def _write_whole(call: Call, backings: Sequence[Any]) -> Any:
@@ -108,7 +113,9 @@ def _tiles(call: Call, limit: int) -> Iterator[Call]:
 
 
 def _cut(shape: Sequence[int], dim: int, start: int, length: int, tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.expand(shape).narrow(dim, start, length) if tensor.ndim else tensor
+    if tensor.is_sparse:  # an embedding's gradient
+        return tensor.narrow_copy(dim, start, length)
+    return tensor if tensor.numel() == 1 else tensor.expand(shape).narrow(dim, start, length)
 
 
 def _read(backing: Any, source: Source, call: Call) -> torch.Tensor:
