@@ -238,3 +238,13 @@ def test_backward_notices_an_edit_in_a_list(tmp_path, target):
         torch._foreach_mul_([model.up.weight, model.down.weight], 2)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+def test_a_tie_through_data_holds(tmp_path, target):
+    nets, x = twins(Net, tmp_path, target, device_map="disk"), target.tokens(2, 3)
+    for net in nets:
+        first, second = net.blocks[:2]
+        second.up.weight.data, second.down.weight.data = first.up.weight.data, first.up.weight.data.T
+        net(x).sum().backward()
+        torch.optim.SGD(net.parameters(), lr=2**-10, foreach=False).step()
+    assert_same((nets[1](x), nets[1].state_dict()), (nets[0](x), nets[0].state_dict()))

@@ -11,6 +11,7 @@ from architectures import load_plain
 from models import WIDTH, assert_same, moved, offloaded, twins
 from test_transformers import saved
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint_sequential
 
 import outsize
@@ -236,6 +237,48 @@ def test_residents_give_way_to_resizing_and_come_back(tmp_path, target):
     with torch.no_grad():
         assert model(target.tokens(1, 2)).logits.shape == (1, 2, 30_008)
     assert at_first + 10 < during and len(offloaded(model)) < during - 10
+
+
+def with_a_large_table(folder, target, nbytes):
+    """A table and a head of 26 MB each, and twice that in float32."""
+    sizes = {"vocab_size": 200_000, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1}
+    plain = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, num_attention_heads=4)).bfloat16()
+    plain.save_pretrained(folder)
+    return plain, outsize.from_pretrained(folder, max_memory=target.limits(nbytes), reserve=nbytes - 20_000_000)
+
+
+class LargestResult(TorchDispatchMode):
+    nbytes = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if type(result := op(*args, **kwargs or {})) is torch.Tensor:
+            self.nbytes = max(self.nbytes, result.nbytes)
+        return result
+
+
+@pytest.mark.parametrize("is_singular", [False, True])
+def test_a_table_too_large_to_cast_is_averaged_in_tiles(tmp_path, cpu, is_singular):
+    plain, model = with_a_large_table(tmp_path, cpu, 80_000_000)
+    for net in (moved(plain, cpu.device), model):
+        if is_singular:
+            net.get_input_embeddings().weight.data[:, 0] = 0
+        torch.manual_seed(1)
+        with LargestResult() as largest:
+            net.resize_token_embeddings(200_001, pad_to_multiple_of=8)
+    assert largest.nbytes == model.lm_head.weight.nbytes
+    # The spread of the new rows is near 1e-6.
+    torch.testing.assert_close(dict(model.state_dict()), dict(plain.state_dict()), rtol=2**-7, atol=1e-9)
+
+
+@pytest.mark.parametrize("size", [{"new_num_tokens": 199_000}, {"pad_to_multiple_of": 128}], ids=str)
+def test_resizing_beyond_the_budget_is_refused_and_changes_nothing(tmp_path, cpu, size):
+    plain, model = with_a_large_table(tmp_path, cpu, 35_000_000)
+    if cpu.is_gpu:
+        pytest.skip("a GPU's first call may take more than this table")
+    with pytest.raises(outsize.BudgetError, match="resizing the embeddings needs about"):
+        model.resize_token_embeddings(**size)
+    assert model.config.vocab_size == 200_000
+    assert_same(model.state_dict(), plain.state_dict())
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])
