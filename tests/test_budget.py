@@ -1,5 +1,6 @@
 """The budget is a ceiling, also for calls that need more than the reserve."""
 
+import gc
 import json
 import re
 import subprocess
@@ -42,6 +43,7 @@ class Hoarder(nn.Module):
 
 @pytest.fixture
 def limits(target):
+    gc.collect()  # an earlier test's garbage, freed in the middle of a call, would hide that call's memory
     return target.limits(220 * MB, host=60 * MB)
 
 
@@ -115,6 +117,23 @@ def test_outputs_that_the_program_collects_never_cause_a_refusal(tmp_path, targe
         assert_close([model(x) for _ in range(80)][-1], plain(x))
 
 
+def test_what_calls_leave_behind_stays_charged_until_it_is_freed(tmp_path, target, limits):
+    _, model = twins(deep, tmp_path, target, max_memory=limits, reserve=10 * MB)
+    kernels, x = [], target.randn(8, 1024)
+    hook = model[30].register_forward_hook(lambda *_: kernels.append(torch.ones(10 * MB, device=target.device)))
+    at_first = offloaded(model)
+    with torch.no_grad():
+        for _ in range(4):
+            model(x)
+        hook.remove()
+        model(x)
+        assert len(offloaded(model)) > len(at_first)
+        kernels.clear()
+        release_cached(target.key)
+        model(x)
+    assert offloaded(model) == at_first
+
+
 def test_residents_that_the_program_has_enlarged_give_way(tmp_path, target, limits):
     plain, model = twins(deep, tmp_path, target, max_memory=limits, reserve=10 * MB)
     for layer in (*plain, *model):
@@ -170,6 +189,7 @@ def test_a_gpu_never_holds_more_than_its_budget(tmp_path, gpu, limits):
 
 
 MEASURE = """
+import gc
 import json, sys, torch, outsize
 def status(field):
     return next(int(line.split()[1]) * 1024 for line in open("/proc/self/status") if line.startswith(field))

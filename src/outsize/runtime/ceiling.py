@@ -43,6 +43,9 @@ class Ceiling:
     process gains between calls is the program's own. When the charge outgrows the reserve, resident weights give way,
     and they come back at the start of a call that leaves room for them.
 
+    What calls leave behind stays charged, up to an eighth of the budget: above all, torch generates a kernel for each
+    new shape and keeps it. More than that is taken for results that the program holds on to.
+
     What training keeps between calls is charged too: graphs that await their backward, gradients and optimizers' state.
     Backward continues the latest call. Weights give way to all these, but none is ever refused, which would leave a
     step half done.
@@ -62,6 +65,7 @@ class Ceiling:
         self._programs: int | None = None  # the memory that is not the model's
         self._inherited = 0  # charged, though the call found it there: leftovers, or small gains of the program's
         self._carried = self._kept = self._estimate = self._growth = self._charged = self._compiled = 0
+        self._left_behind = 0
         self._need = Need(0, 0, 0)
         self._graph = _Graph()
         self._graphs: weakref.WeakSet[_Graph] = weakref.WeakSet()
@@ -74,21 +78,20 @@ class Ceiling:
         # What the last call really took is a better guide, if this one is no smaller.
         estimate = max(need.likely, self._growth) if need.tokens >= self._need.tokens else need.likely
         self._need, self._carried, self._estimate, self._growth = need, carried, estimate, 0
-        self._kept, self._graph = training + sum(graph.nbytes for graph in self._graphs), _Graph()
+        self._kept = training + sum(graph.nbytes for graph in self._graphs) + self._leftovers
+        self._graph = _Graph()
         self._compiled, self._tidy = graphs_compiled(), 0
-        needed, margin = carried + self._kept + estimate, self._reserve // 8
+        at_last_end = self._charged
         gain = self._measure() - carried - self._kept
         if gain < 0 and self._programs is not None:
-            self._programs += gain
-        lent = self._cache.planned - self._cache.capacity
-        has_room = self.residents.that_fit(self._allowed - needed - margin) or (
-            lent and self._allowed > needed + 2 * margin
-        )
-        if self._programs is None or has_room or gain + needed > self._threshold:
-            self._attribute_to_program()
+            self._attribute(self._programs + gain, gain)
+        is_cache_short = self._cache.capacity < self._cache.planned and self._spare > self._reserve // 8
+        has_room = is_cache_short or self.residents.that_fit(self._spare)
+        if self._programs is None or has_room or max(gain, 0) + carried + self._kept + estimate > self._threshold:
+            self._attribute_afresh(max(self._charged - at_last_end, 0))
             if has_room:
-                self.residents.come_back(self.residents.that_fit(self._allowed - needed - margin))
-                self._cache.resize(self._cache.capacity + max(self._allowed - needed - margin, 0))
+                self.residents.come_back(self.residents.that_fit(self._spare))
+                self._cache.resize(self._cache.capacity + max(self._spare, 0))
         self._inherited = max(self._measure() - carried, 0)
         self._make_way(self._charged, estimate)
         if need.certain and carried + need.certain > self._threshold:
@@ -167,13 +170,29 @@ class Ceiling:
     def _threshold(self) -> int:
         return max(self._allowed, self._noise + min(self._allowed - self._reserve, 0))
 
-    def _attribute_to_program(self) -> None:
+    @property
+    def _spare(self) -> int:
+        """What the call that is beginning leaves for weights to come back to, with a margin."""
+        return self._allowed - self._carried - self._kept - self._estimate - self._reserve // 8
+
+    @property
+    def _leftovers(self) -> int:
+        return max(self._left_behind - self._noise, 0)
+
+    def _attribute_afresh(self, gained_between_calls: int) -> None:
         """Whatever the allocator cannot give back is the program's, short of the holes between the model's tensors."""
         release_cached(self._device)
         self.residents.recount()
         rounding = self.residents.nbytes - self.residents.exact_bytes
         holes = max(stranded_bytes(self._device) - self._stranded_by_program - rounding, 0)
-        self._programs = used_bytes(self._device) - self._held - self._carried - self._kept - holes
+        unclaimed = used_bytes(self._device) - self._held - self._carried - self._kept - holes
+        self._attribute(unclaimed, 0 if self._programs is None else unclaimed - self._programs - gained_between_calls)
+
+    def _attribute(self, unclaimed: int, gained_in_calls: int) -> None:
+        before, most = self._leftovers, self._noise + self._plan.budget.limits[self._device] // 8
+        self._left_behind = min(max(self._left_behind + gained_in_calls, 0), most)
+        self._kept += self._leftovers - before
+        self._programs = unclaimed - (self._leftovers - before)
 
     def _make_way(self, charged: int, more: int) -> None:
         # The allocator's leftovers count at first. Were they only released, they would be back by the next operator.
