@@ -266,7 +266,7 @@ def test_a_transformers_model_streams_from_its_bin_files(tmp_path, target, names
 
 def test_use_safetensors_chooses_the_format(tmp_path):
     old = llama(tmp_path, "pytorch_model.bin")
-    with pytest.raises(outsize.CheckpointError, match=r"no model\.safetensors in"):
+    with pytest.raises(outsize.CheckpointError, match=r"no model\.safetensors, whole or sharded, in"):
         outsize.from_pretrained(tmp_path, use_safetensors=True)
     new = type(old)(old.config)
     new.save_pretrained(tmp_path)

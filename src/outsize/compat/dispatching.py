@@ -15,6 +15,7 @@ from outsize.api import Model, cast_floats, empty_in, parse_dtype
 from outsize.checkpoint.folder import open_checkpoint
 from outsize.checkpoint.matching import match, unwrapped
 from outsize.checkpoint.source import View
+from outsize.checkpoint.storageless import Storageless
 from outsize.compat.arguments import DeviceLike, DeviceMap, DType, Limits, Location, Names, as_list
 from outsize.compat.maps import get_max_memory
 from outsize.compat.offload_folder import open_offloaded
@@ -23,8 +24,8 @@ from outsize.placement import options_of, place, runtimes_in
 from outsize.planning.budget import UNLIMITED
 from outsize.planning.options import ClassSet, Options, parse_tier
 from outsize.runtime.boundaries import Crossing
+from outsize.runtime.contents import view_of
 from outsize.runtime.lazy import LazyWeight
-from outsize.runtime.recipes import view_of
 from outsize.runtime.residency import recipe_of
 from outsize.uncollected import uncollected
 
@@ -230,5 +231,5 @@ def _supplied(
     views = {name: view for name, view in open_offloaded(folder, index).items() if name in empty} if empty else {}
     for name, value in (state_dict or {}).items():
         if isinstance(value, torch.Tensor) and not value.is_meta:
-            views[name] = view_of(value)
+            views[name] = view_of(value if isinstance(value, Storageless) else value.cpu())
     return match(model, views, strict=False) if views else {}

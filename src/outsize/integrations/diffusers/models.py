@@ -18,7 +18,7 @@ from outsize.empty import init_empty_weights
 from outsize.errors import CheckpointError, OutsizeError
 from outsize.integrations.diffusers.classes import named_class
 from outsize.integrations.hub import Repository
-from outsize.runtime.recipes import view_of
+from outsize.runtime.contents import view_of
 
 
 def build_model(
