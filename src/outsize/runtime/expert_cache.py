@@ -34,7 +34,7 @@ class ExpertCache:
     def clear(self) -> None:
         self._held: dict[Span, torch.Tensor] = {}
         self._uses: dict[Span, float] = {}
-        self._least_used: list[tuple[float, int, Span]] = []  # a heap, whose counts may lag behind
+        self._by_size: dict[int, list[tuple[float, int, Span]]] = {}  # heaps, whose counts may lag behind
         self._uses_since_halving = self.nbytes = 0
 
     def use(self, span: Span) -> torch.Tensor | None:
@@ -50,41 +50,51 @@ class ExpertCache:
     def offer(self, span: Span, data: torch.Tensor) -> None:
         """Copies the bytes of a span that has just been used, if it deserves a place."""
         size, uses, memory = footprint(len(data), self._device), self._uses[span], None
+        if size > self.capacity:
+            return
         while self.nbytes + size > self.capacity:
-            if size > self.capacity or uses <= self._fewest_uses() + _LEAD:
+            victim_size = self._size_to_evict(wanted=len(data))
+            if uses <= self._fewest_uses(victim_size) + _LEAD:
                 return
-            memory = self._evict()
+            memory = self._evict(victim_size)
         with torch.inference_mode(False):
             self._held[span] = memory.copy_(data) if memory is not None and len(memory) == len(data) else data.clone()
         self.nbytes += size
-        heapq.heappush(self._least_used, (uses, next(self._ages), span))
+        heapq.heappush(self._by_size.setdefault(len(data), []), (uses, next(self._ages), span))
 
     def resize(self, capacity: int) -> None:
         self.capacity = min(max(capacity, 0), self.planned)
         try:
             while self.nbytes > self.capacity:
-                self._fewest_uses()
-                self._evict()
+                self._evict(self._size_to_evict(wanted=0))
         except BaseException:  # Ctrl-C
             self.clear()
             raise
 
-    def _fewest_uses(self) -> float:
-        """Also brings the span that has them to the top of the heap."""
+    def _size_to_evict(self, wanted: int) -> int:
+        """The size that is wanted has a head start, since touching new memory costs several times what a copy does."""
+        return min(self._by_size, key=lambda size: self._fewest_uses(size) - _LEAD * (size == wanted))
+
+    def _fewest_uses(self, size: int) -> float:
+        """Also brings the span that has them to the top of its heap."""
+        heap = self._by_size[size]
         while True:
-            recorded, age, span = self._least_used[0]
+            recorded, age, span = heap[0]
             if recorded == self._uses[span]:
                 return recorded
-            heapq.heapreplace(self._least_used, (self._uses[span], age, span))
+            heapq.heapreplace(heap, (self._uses[span], age, span))
 
-    def _evict(self) -> torch.Tensor:
-        memory = self._held.pop(heapq.heappop(self._least_used)[2])
-        self.nbytes -= footprint(len(memory), self._device)
-        return memory
+    def _evict(self, size: int) -> torch.Tensor:
+        _, _, span = heapq.heappop(self._by_size[size])
+        if not self._by_size[size]:
+            del self._by_size[size]
+        self.nbytes -= footprint(size, self._device)
+        return self._held.pop(span)
 
     def _halve(self) -> None:
         self._uses = {span: uses / 2 for span, uses in self._uses.items() if uses > _FORGOTTEN or span in self._held}
-        self._least_used = [(uses / 2, age, span) for uses, age, span in self._least_used]
+        for heap in self._by_size.values():
+            heap[:] = [(uses / 2, age, span) for uses, age, span in heap]
         self._uses_since_halving = 0
 
     def _follow_stream(self) -> None:
