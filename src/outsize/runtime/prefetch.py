@@ -1,7 +1,7 @@
 """Learns the order in which weights are used, and fetches along it. A wrong guess costs time, never correctness."""
 
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum, auto
 from itertools import takewhile
@@ -85,6 +85,15 @@ class Order:
         self._preceding: dict[Span, Span] = {}
         self._capacity = 16 * len(guess) + 65536  # slices that depend on the data are countless
         self.context: Context = (None, None)
+
+    def inherit(self, earlier: "Order", weights: Container[Offloaded]) -> None:
+        """Keeps what was learned about the weights that are still offloaded."""
+
+        def holds(*uses: Use | None) -> bool:
+            return all(use is None or use[0].weight in weights for use in uses)
+
+        self._after_one = {last: use for last, use in earlier._after_one.items() if holds(last, use)}
+        self._after_two = {context: use for context, use in earlier._after_two.items() if holds(*context, use)}
 
     def observe(self, span: Span) -> None:
         if len(self._after_two) > self._capacity:

@@ -159,6 +159,7 @@ class Mover:
             numbered = [(seat.number, source) for seat, source in seated]
             yield from seated[0][0].memory.load(self._streamer.transfer.reader, numbered, pin_for)
         if own:
+            self._streamer.restart_prefetching()  # loading shares the rings with it
             yield from load(self._streamer.transfer, own, tier, pin_for)
 
     def _offload(self, tenant: Tenant, tensor: torch.Tensor, view: View, tier: Tier) -> None:

@@ -138,7 +138,6 @@ class Runtime:
         return sum(tenant.weight.nbytes for tenant in self._guests if tenant.tier == "cpu")
 
     def _relocate(self, tenants: Sequence[Tenant], come_back: bool) -> None:
-        self._streamer.expect([])  # loading shares the rings with prefetching
         room = self._host_room - self._guest_bytes if self.plan.budget.host_holds_weights else 0
         moves: list[Move] = []
         for tenant in tenants:

@@ -103,8 +103,15 @@ class Streamer:
                     guess.append(self.banks.enrol(weight, layout, expert, self.transfer.largest(weight.device)).turn)
                 else:
                     guess += self._spans(weight, layout)
-            self._order = Order(list(dict.fromkeys(guess)))
-            self._restart_prefetching()
+            earlier, self._order = self._order, Order(list(dict.fromkeys(guess)))
+            self._order.inherit(earlier, {weight for weight, _, _ in weights})
+            self.restart_prefetching()
+
+    def restart_prefetching(self) -> None:
+        """Empties the rings. The caller holds the lock."""
+        if self._open and self._open.transfer.is_usable:
+            self._open.prefetcher.drop_all()
+            self._open = self._open._replace(prefetcher=Prefetcher(self._open.transfer, self._order))
 
     def cache_when_reread(self, sources: Sequence[Source]) -> None:
         """Has the page cache filled with these once a second pass over them begins."""
@@ -192,7 +199,7 @@ class Streamer:
     def replace(self, weight: Offloaded, source: Source) -> None:
         """Nothing that was fetched before may be used, nor keep the old file on the disk."""
         with self._guarded():
-            self._restart_prefetching()
+            self.restart_prefetching()
             self.transfer.forget_files()
             self.caches[weight.device].clear()
             weight.source = source
@@ -206,11 +213,6 @@ class Streamer:
             return tensor
         self.traffic.bytes_copied += tensor.nbytes
         return tensor.to(torch_device(device), non_blocking=True)  # pageable memory is staged before this returns
-
-    def _restart_prefetching(self) -> None:
-        if self._open and self._open.transfer.is_usable:
-            self._open.prefetcher.drop_all()
-            self._open = self._open._replace(prefetcher=Prefetcher(self._open.transfer, self._order))
 
     def _uncached(self, spans: Iterable[Span]) -> list[Span]:
         return [span for span in spans if span not in self.caches[span.weight.device]]
