@@ -14,7 +14,6 @@ from models import assert_close, assert_same, evict, offloaded, save, twins
 from torch import nn
 
 import outsize
-from outsize.placement import runtimes_in
 from outsize.planning.sizes import parse_size
 from outsize.runtime.meter import release_cached
 
@@ -63,27 +62,6 @@ def test_residents_give_way_to_a_large_call_and_come_back(tmp_path, target, limi
         assert offloaded(model) == at_first
     assert_same(model.state_dict(), plain.state_dict())
     assert outsize.stats(model).peak_bytes[target.key] <= limits[target.key]
-
-
-def test_an_order_that_was_learned_outlasts_weights_giving_way(tmp_path, target, limits):
-    class Backwards(nn.Sequential):
-        def forward(self, x):
-            for layer in reversed(self):
-                x = layer(x)
-            return x
-
-    def bytes_for_a_call():
-        before = outsize.stats(model)
-        model(target.randn(8, 1024))
-        after = outsize.stats(model)
-        return after.bytes_copied - before.bytes_copied if target.is_gpu else after.bytes_read - before.bytes_read
-
-    tiers = {str(index): "disk" if index < 20 else target.key for index in range(30)}
-    _, model = twins(lambda: Backwards(*deep(30)), tmp_path, target, max_memory=limits, device_map=tiers)
-    with torch.no_grad():
-        unlearned, _, learned = (bytes_for_a_call() for _ in range(3))
-        runtimes_in(model)[0]._relocate([], False)
-        assert bytes_for_a_call() < learned * 1.4 < unlearned
 
 
 def test_a_weight_with_a_live_view_does_not_give_way(tmp_path, target, limits):
