@@ -2,18 +2,20 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 TORCH := torch==2.13.0
+# Two processes of one thread each. The tests of a file share fixtures, so they stay together.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist loadfile
 
 .PHONY: test sweep test-gpu lint demo bench bench-large
 
 test: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest $(ARGS)
-	$(BIN)/python -m pytest -m gpu --device sim $(ARGS)
+	$(PYTEST) $(ARGS)
+	$(PYTEST) -m gpu --device sim $(ARGS)
 
 test-gpu: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -m gpu --device cuda $(ARGS)
 
 sweep: $(VENV)/.installed-dev
-	OUTSIZE_SWEEP=all $(BIN)/python -m pytest tests/test_operators.py tests/test_architectures.py $(ARGS)
+	OUTSIZE_SWEEP=all $(PYTEST) tests/test_operators.py tests/test_architectures.py $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
