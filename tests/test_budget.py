@@ -264,7 +264,8 @@ class Saver(nn.Module):
         return x
 
 
-def test_frozen_residents_give_way_although_the_graph_has_saved_them(tmp_path, target, limits):
+def test_frozen_residents_give_way_although_the_graph_has_saved_them(tmp_path, target, limits, monkeypatch):
+    monkeypatch.setattr("outsize.runtime.ceiling._SAMPLE_SECONDS", 0)  # or the peak would depend on the clock
     plain, model = frozen(tmp_path, target, limits, Saver)
     before, x = resident_bytes(model), target.randn(8, 1024).requires_grad_()
     expected = torch.autograd.grad(plain(x).sum(), x)
