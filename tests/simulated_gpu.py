@@ -10,6 +10,7 @@ It takes over `torch.accelerator`, so it needs a process of its own.
 
 import contextlib
 import ctypes
+import os
 import random
 import threading
 import types
@@ -270,4 +271,5 @@ def install():
     # The device has no allocator that torch could clone a bare storage with.
     deepcopy = torch.Tensor.__deepcopy__
     torch.Tensor.__deepcopy__ = lambda self, memo: self.clone() if self.device.type == "sim" else deepcopy(self, memo)
+    os.register_at_fork(before=synchronize)  # a child has no pinned memory to finish a copy from
     torch.autograd.set_multithreading_enabled(False)

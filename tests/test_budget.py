@@ -300,8 +300,9 @@ def test_editing_a_saved_resident_before_backward_is_still_an_error(tmp_path, ta
 
 
 def test_residents_give_way_to_gradients_and_to_the_optimizers_state(tmp_path, target, limits):
-    plain, model = frozen(tmp_path, target, limits)
-    before, x, trained, sizes = resident_bytes(model), target.randn(256, 1024), offloaded(model)[:15], []
+    plain, model = frozen(tmp_path, target, limits, lambda: deep(64))
+    # Their gradients are well past the 64 MiB that a GPU's call may take unasked.
+    before, x, trained, sizes = resident_bytes(model), target.randn(256, 1024), offloaded(model)[:19], []
     for net in (plain, model):
         optimizer = torch.optim.SGD(
             [net.get_parameter(name).requires_grad_() for name in trained], momentum=0.9, foreach=False
