@@ -27,10 +27,11 @@ def test_the_bytes_predicted_are_those_that_a_token_moves(tmp_path, target, name
         seen.append(outsize.stats(model))
         return scores
 
-    model.generate(target.tokens(1, 3), min_new_tokens=9, max_new_tokens=9, logits_processor=[note_traffic])
+    model.generate(target.tokens(1, 3), min_new_tokens=29, max_new_tokens=29, logits_processor=[note_traffic])
+    # Over so many tokens, how far reading has run ahead at either end is inside the tolerance.
     tolerance = 0.3 if model.config.is_encoder_decoder else 0.05  # cross-attention's keys and values are counted too
-    assert predicted.disk == pytest.approx((seen[7].bytes_read - seen[3].bytes_read) / 4, rel=tolerance)
-    assert predicted.link == pytest.approx((seen[7].bytes_copied - seen[3].bytes_copied) / 4, rel=tolerance)
+    assert predicted.disk == pytest.approx((seen[27].bytes_read - seen[3].bytes_read) / 24, rel=tolerance)
+    assert predicted.link == pytest.approx((seen[27].bytes_copied - seen[3].bytes_copied) / 24, rel=tolerance)
 
 
 def test_a_token_reads_only_its_own_experts_and_not_those_in_the_cache(tmp_path):
