@@ -226,6 +226,26 @@ def test_guesses_do_not_change_positions_that_depend_on_the_length(tmp_path, ste
         assert outsize.stats(model).tokens_drafted
 
 
+@pytest.mark.parametrize(
+    ("name", "settings", "is_masked"),
+    [
+        ("MoshiForCausalLM", {"sliding_window": 12, "ffn_dim": 256}, False),
+        ("LlamaForCausalLM", {"sliding_window": 12}, False),
+        ("LlamaForCausalLM", {"attention_chunk_size": 12}, False),
+        ("MistralForCausalLM", {"sliding_window": 12}, True),
+        ("Llama4ForCausalLM", {"attention_chunk_size": 12, "moe_layers": [], "intermediate_size_mlp": 256}, True),
+    ],
+)
+def test_no_guess_sees_past_a_window_that_only_the_cache_keeps(tmp_path, steady, name, settings, is_masked):
+    plain = saved(tmp_path, name, **settings)
+    model = streamed(tmp_path, saved_neighbour(plain, tmp_path / "small"))
+    outputs = {"return_dict_in_generate": True, "output_logits": True}
+    assert_close(reply(model, **outputs).logits, reply(plain, **outputs).logits)
+    assert bool(outsize.stats(model).tokens_drafted) == is_masked
+    assert_same(reply(model, max_new_tokens=5), reply(plain, max_new_tokens=5))
+    assert outsize.stats(model).tokens_drafted
+
+
 @pytest.mark.filterwarnings("ignore:`past_key_values`")
 def test_an_interrupted_guess_leaves_the_cache_and_the_model_as_they_were(pair, monkeypatch):
     plain, model = pair

@@ -45,6 +45,7 @@ _STATELESS = (
     transformers.TypicalLogitsWarper,
 )
 _WRAPPED = ("_sample", "_get_candidate_generator")
+_WINDOWED_MASKS = {"create_sliding_window_causal_mask", "create_chunked_causal_mask"}
 _TEXT_ARGUMENTS = {"attention_mask", "position_ids", "use_cache", "logits_to_keep", "streamer", "tokenizer"}
 
 # The runtime owns a draft, so an entry ends with the placement that it belongs to.
@@ -102,7 +103,7 @@ def _sample(
     arguments = input_ids, logits_processor, stopping_criteria, generation_config
     name = next((name for name, value in kwargs.items() if type(value) is DynamicCache), "")
     is_usual = name and _is_plain_text(input_ids, name, kwargs) and _can_look_ahead(*arguments)
-    if not is_usual or _may_lose_window(kwargs[name], generation_config.max_length, draft.longest):
+    if not is_usual or _may_lose_window(model, kwargs[name], generation_config.max_length, draft.longest):
         return plain_sample(model, *arguments, **kwargs)
     draft.prepare(input_ids.shape[1])
     generation = Generation(model, kwargs[name], name)
@@ -156,9 +157,17 @@ def _can_look_ahead(tokens: torch.Tensor, processors: Any, criteria: Any, config
     return all(type(step) in _STATELESS for step in (*processors, *criteria)) and not criteria(tokens, None).any()
 
 
-def _may_lose_window(cache: Any, length: int, longest: float) -> bool:
+def _may_lose_window(model: Any, cache: Any, length: int, longest: float) -> bool:
     """Past its context a model may start a new cache, as Phi-3 does, whose full windows transformers fails to crop."""
-    return length > longest and any(layer.is_sliding and layer.sliding_window <= length for layer in cache.layers)
+    fills_window = any(layer.is_sliding and layer.sliding_window <= length for layer in cache.layers)
+    return fills_window and (length > longest or not _masks_window(model))
+
+
+def _masks_window(model: Any) -> bool:
+    """The cache slides if the config has a window. Unless the mask does too, each guess in a check sees further."""
+    text = type(model.config.get_text_config())
+    kinds = {type(module) for module in model.modules() if type(vars(module).get("config")) is text}
+    return any(_WINDOWED_MASKS & vars(inspect.getmodule(kind.forward) or kind).keys() for kind in kinds)
 
 
 def _can_rewind(cache: Any) -> bool:
