@@ -33,4 +33,4 @@ def build(
         return build_model(repository, model_class, dtype, settings, download=download)
     from outsize.integrations import transformers
 
-    return transformers.build(name_or_dir, model_class, dtype, settings | repository.as_arguments, download=download)
+    return transformers.build(repository, model_class, dtype, settings, download=download)

@@ -1,7 +1,6 @@
 """Builds a transformers model whose weights have not been read yet."""
 
 import copy
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -15,7 +14,7 @@ from outsize.checkpoint.scales import require_scales_in
 from outsize.checkpoint.stored import StoredTensor
 from outsize.errors import CheckpointError, OutsizeError
 from outsize.integrations import adapters, quantized
-from outsize.integrations.hub import HUB_ARGUMENTS, Repository, take
+from outsize.integrations.hub import Repository, take
 
 try:
     import transformers
@@ -29,7 +28,7 @@ _LOADER_ARGUMENTS = ("attn_implementation", "experts_implementation", "quantizat
 
 
 def build(
-    name_or_dir: str | os.PathLike[str],
+    repository: Repository,
     model_class: Any,
     dtype: torch.dtype | None,
     kwargs: dict[str, Any],
@@ -38,7 +37,7 @@ def build(
 ) -> Any:
     """transformers' own loader does the renaming, fusing, casting and tying, on tensors that stay recipes."""
     settings = dict(kwargs)
-    repository, adapter = adapters.base_and_adapter(Repository.named(name_or_dir, take(settings, HUB_ARGUMENTS)))
+    repository, adapter = adapters.base_and_adapter(repository)
     for_adapter = take(settings, adapters.ADAPTER_ARGUMENTS)
     # Stated outright, or transformers would offer to run the checkpoint's code.
     trust = {"trust_remote_code": settings.pop("trust_remote_code", False) is True}

@@ -43,9 +43,7 @@ class _Component:
         repository, variant = self.repository, {"variant": self.variant}
         if issubclass(self.kind, diffusers.ModelMixin):
             return build_model(repository, self.kind, dtype, variant, download=download)
-        return text_models.build(
-            repository.name, self.kind, dtype, variant | repository.as_arguments, download=download
-        )
+        return text_models.build(repository, self.kind, dtype, variant, download=download)
 
     def load_whole(self, *, trusted: bool) -> Any:
         """A tokenizer, a scheduler or their like."""
