@@ -8,10 +8,12 @@ import accelerate
 import accelerate.utils
 import pytest
 import torch
+import transformers
+from architectures import load_plain, outputs, save_small
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from models import Net, assert_same, is_plain, moved, offloaded, save
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
 
@@ -455,3 +457,54 @@ def test_aligned_weights_are_real_and_their_edits_last(device, target):
         assert offloaded(model) == before
     plain.blocks[0].up.weight.data.mul_(2)
     assert_runs_like(model, plain, target)
+
+
+@pytest.mark.parametrize("model_type", ["mixtral", "gpt_neox", "llava"])
+def test_keys_are_renamed_and_fused_as_transformers_does(tmp_path, model_type):
+    plain, inputs = save_small(model_type, tmp_path)
+    plain = load_plain(type(plain), tmp_path)
+    model = empty(type(plain), plain.config)
+    compat.load_checkpoint_and_dispatch(model, tmp_path, {"": "disk"}, offload_folder=tmp_path / "spill", strict=True)
+    assert offloaded(model) and not [file for file in tmp_path.glob("spill/**/*") if file.is_file()]
+    assert_same(model.state_dict(), plain.state_dict())
+    with torch.no_grad():
+        assert_same(outputs(model, inputs), outputs(plain, inputs))
+
+
+@pytest.fixture
+def mixtral(tmp_path):
+    """With more than ten experts, whose numbers do not sort as text."""
+    sizes = {"vocab_size": 50, "hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 1}
+    model = transformers.MixtralForCausalLM(transformers.MixtralConfig(num_local_experts=12, **sizes))
+    model.save_pretrained(tmp_path)
+    return model
+
+
+def test_a_part_of_a_model_takes_fused_weights_in_the_type_asked_for(tmp_path, mixtral):
+    model = empty(transformers.MixtralModel, mixtral.config).bfloat16()
+    with pytest.warns(UserWarning, match="1 keys that the model does not have, such as 'lm_head.weight'"):
+        compat.load_checkpoint_in_model(model, tmp_path, dtype=torch.float32)
+    assert_same(model.state_dict(), mixtral.model.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"), [("3.w1", "put .*gate_up_proj.* together"), ("3.w2", "wrong shapes"), ("fp8", "FP8")]
+)
+def test_experts_that_cannot_be_fused_are_refused(tmp_path, mixtral, fault, message):
+    state = {name: value for name, value in load_file(tmp_path / "model.safetensors").items() if fault not in name}
+    for name in [name for name in state if fault == "fp8" and ".experts." in name]:
+        state |= {name: state[name].to(torch.float8_e4m3fn), f"{name}_scale_inv": torch.ones(1, 1)}
+    save_file(state, tmp_path / "broken.safetensors")
+    with pytest.raises(CheckpointError, match=message):
+        compat.load_checkpoint_in_model(empty(type(mixtral), mixtral.config), tmp_path / "broken.safetensors")
+
+
+def test_peft_loads_an_adapter_onto_an_offloaded_module(tmp_path, target):
+    peft, plain = pytest.importorskip("peft"), small()
+    tiers = {"0": target.key, "1": target.key, "2": "disk"}
+    model = compat.dispatch_model(copy.deepcopy(plain), tiers)
+    plain = peft.get_peft_model(plain, peft.LoraConfig(target_modules=["0", "2"], init_lora_weights=False))
+    plain.save_pretrained(tmp_path)
+    adapted, x = peft.PeftModel.from_pretrained(model, tmp_path, torch_device="cpu"), target.randn(2, 3)
+    assert_same(adapted(x), moved(plain, target.device).eval()(x))
+    assert offloaded(model) and model.hf_device_map == tiers

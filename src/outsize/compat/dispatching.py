@@ -148,8 +148,7 @@ def _dispatch(
     if empty := empty_in(model, filled=stored):
         raise CheckpointError(
             f"{empty[0]!r} is on the meta device, and nothing gives it a value. Tie it first if it is tied; if it is a "
-            "buffer that no checkpoint stores, build the model without include_buffers. If transformers stores it "
-            "under another name, use outsize.from_pretrained."
+            "buffer that no checkpoint stores, build the model without include_buffers."
         )
     skipped = frozenset(as_list(skip_keys))
     if skipped:  # where transformers declares such keys
@@ -216,6 +215,10 @@ def _read(
     """The stored values and their new types. What is not stored keeps its type, rotary frequencies above all."""
     dtypes = cast_floats(model, parse_dtype(dtype))
     views, names = open_checkpoint(checkpoint), model.state_dict(keep_vars=True).keys()
+    if hasattr(type(model), "base_model_prefix") and hasattr(model, "config"):  # a model of transformers
+        from outsize.integrations.renaming import renamed_for
+
+        views = renamed_for(model, views)
     stored = match(model, views, strict=strict)
     if not strict and (unknown := unwrapped(views, names)[0].keys() - names):
         message = f"The checkpoint has {len(unknown)} keys that the model does not have, such as {min(unknown)!r}."

@@ -1,4 +1,4 @@
-"""Keeps Accelerate and diffusers from offloading a model that Outsize streams, reading it whole, or losing weights."""
+"""Keeps other libraries from offloading a model that Outsize streams, reading it whole, or losing weights."""
 
 import sys
 import traceback
@@ -67,6 +67,8 @@ def _guard_libraries() -> None:
         _guard_accelerate()
     if sys.modules.get("diffusers"):
         _guard_diffusers()
+    if sys.modules.get("peft"):
+        _guard_peft()
 
 
 @cache
@@ -96,6 +98,21 @@ def _guard_diffusers() -> None:
     for name in ("enable_model_cpu_offload", "enable_sequential_cpu_offload", "enable_group_offload"):
         setattr(pipeline, name, _unless_guarded(getattr(pipeline, name), name))
     groups._apply_group_offloading = _unless_guarded(groups._apply_group_offloading, "group offloading")  # type: ignore[attr-defined]
+
+
+@cache
+def _guard_peft() -> None:
+    import_module("peft").PeftModel.hf_device_map = _MapWithoutOffloading()
+
+
+class _MapWithoutOffloading:
+    """peft would hand the model to Accelerate on finding "cpu" or "disk" in the map, as `compat` leaves them."""
+
+    def __get__(self, wrapper: Any, owner: type) -> dict[str, Any]:
+        if wrapper is None or not _is_guarded(wrapper):
+            raise AttributeError("hf_device_map")  # which leaves the answer to peft
+        tiers = wrapper.base_model.hf_device_map
+        return {name: tier for name, tier in tiers.items() if tier not in ("cpu", "disk")}
 
 
 def _unless_guarded(function: Callable[..., Any], label: str) -> Callable[..., Any]:
