@@ -4,6 +4,7 @@ import logging
 import os
 import pty
 import re
+import signal
 import subprocess
 import sys
 from contextlib import redirect_stderr
@@ -421,6 +422,19 @@ def test_progress_shows_on_a_terminal_and_nowhere_else(llama_folder, monkeypatch
 
 def test_a_folder_without_a_model_gives_one_message(tmp_path):
     assert_refused(run(tmp_path), str(tmp_path))
+
+
+INTERRUPTED = """
+import signal, sys, _outsize_command
+sys.addaudithook(lambda event, args: event == "import" and args[0] == "torch" and signal.raise_signal(signal.SIGINT))
+signal.signal(signal.SIGINT, signal.default_int_handler)
+_outsize_command.main()
+"""
+
+
+def test_ctrl_c_during_the_imports_ends_the_command_quietly():
+    result = run_python("-c", INTERRUPTED, "--help")
+    assert (result.returncode, result.stdout, result.stderr) == (-signal.SIGINT, "", "")
 
 
 def test_without_transformers_the_extra_is_named(llama_folder):
