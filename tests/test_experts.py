@@ -3,6 +3,8 @@
 import copy
 import random
 import re
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -367,6 +369,35 @@ def test_the_cache_keeps_its_size_and_returns_what_it_was_given(steps):
         else:
             assert torch.equal(held, data)
         assert cache.nbytes == sum(map(len, cache._held.values())) <= cache.capacity <= 30
+
+
+def test_an_expert_of_another_size_is_freed_before_its_successor_is_allocated(monkeypatch):
+    cache, weight = ExpertCache("cpu", 10), Offloaded("weight", None, "cpu")
+    old, new = Span(weight, 0, 8), Span(weight, 8, 18)
+    cache.use(old)
+    cache.offer(old, torch.zeros(8, dtype=torch.uint8))
+    evicted, clone, at_allocation = weakref.ref(cache.use(old)), torch.Tensor.clone, []
+    for _ in range(10):
+        cache.use(new)
+    monkeypatch.setattr(torch.Tensor, "clone", lambda data: at_allocation.append(evicted()) or clone(data))
+    cache.offer(new, torch.ones(10, dtype=torch.uint8))
+    assert new in cache and at_allocation == [None]
+
+
+@pytest.mark.parametrize("kind", [Listed, Grouped])
+def test_threads_and_a_pending_backward_outlast_the_reuse_of_cached_memory(tmp_path, target, kind):
+    plain, model = mixtures(kind, tmp_path, target, **budget(target, 3_000_000))
+    x = target.randn(2, WIDTH, requires_grad=True)
+    losses = [net(x).square().sum() for net in (model, plain)]
+
+    @torch.no_grad()
+    def dwell_on(token):
+        for _ in range(8):
+            assert_same(model(token), plain(token))
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(dwell_on, target.randn(9, 1, WIDTH)))
+    assert_same(*(torch.autograd.grad(loss, x) for loss in losses))
 
 
 def test_transformers_experts_are_read_one_by_one_when_compiled_in_float32(tmp_path, target):

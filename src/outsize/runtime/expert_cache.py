@@ -57,8 +57,10 @@ class ExpertCache:
             if uses <= self._fewest_uses(victim_size) + _LEAD:
                 return
             memory = self._evict(victim_size)
+            if victim_size != len(data):  # freed before its successor is allocated
+                memory = None
         with torch.inference_mode(False):
-            self._held[span] = memory.copy_(data) if memory is not None and len(memory) == len(data) else data.clone()
+            self._held[span] = data.clone() if memory is None else memory.copy_(data)
         self.nbytes += size
         heapq.heappush(self._by_size.setdefault(len(data), []), (uses, next(self._ages), span))
 
