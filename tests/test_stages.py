@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 import time
+import warnings
 import weakref
 from pathlib import Path
 
@@ -19,8 +20,10 @@ import transformers
 from architectures import MODEL_TYPES, load_plain, outputs, save_small
 from models import assert_same, moved, offloaded
 from processes import in_group
+from torch.nn import Parameter
 
 import outsize
+from outsize.distributed import edits
 from outsize.distributed.team import Team
 
 WHOLE = os.environ.get("OUTSIZE_SWEEP") == "all"
@@ -160,6 +163,51 @@ def test_a_new_head_is_the_same_on_ranks_that_are_seeded_differently(llama, tmp_
 
     first, second = in_group(2, tmp_path, work)
     assert first == second
+
+
+EDITS = {
+    "layers.0.mlp.up_proj.weight": lambda net: net.layers[0].mlp.up_proj.weight.data[3, 4].zero_(),
+    "layers.1.input_layernorm.weight": lambda net: net.layers[1].input_layernorm.weight.data.mul_(2),
+    "layers.2.mlp.act_fn": lambda net: setattr(net.layers[2].mlp, "act_fn", torch.nn.ReLU()),
+    "layers.3.mlp.up_proj.bias": lambda net: setattr(net.layers[3].mlp.up_proj, "bias", Parameter(torch.ones(320))),
+    "embed_tokens.weight": lambda net: setattr(net.embed_tokens.weight, "data", net.embed_tokens.weight.data.flip(0)),
+    "norm.weight": lambda net: net.norm.weight.data.neg_(),
+}
+
+
+def test_an_edit_is_refused_until_the_rank_that_runs_the_module_has_made_it(llama, tmp_path):
+    tokens = torch.tensor([[5, 6]])
+
+    @torch.no_grad()
+    def work(rank):
+        warnings.filterwarnings("error", "Rank")
+        plain, model = plain_llama(llama), staged(llama)
+        for name, edit in EDITS.items():
+            edit(plain.model)
+            rank.number == 1 and edit(model.model)
+            for call in (model, model.generate):
+                with pytest.raises(outsize.RankError, match=f"Rank 1 has edited 'model.{name}', but rank 0 runs it"):
+                    call(tokens)
+            rank.number == 0 and edit(model.model)
+            assert_same(model(tokens).logits, plain(tokens).logits)
+        model.model.layers[0].mlp.up_proj.weight.add_(1 + rank.number)
+        with pytest.warns(UserWarning, match="Rank 0 runs its own .*up_proj.weight', which differs from rank 1's"):
+            model(tokens)
+
+    in_group(2, tmp_path, work)
+
+
+def test_looking_for_edits_reads_no_weight_of_another_stage(llama, tmp_path, monkeypatch):
+    sizes, summary = [], edits._summary
+    monkeypatch.setattr(edits, "_summary", lambda it: sizes.append(getattr(it, "layout", None)) or summary(it))
+
+    def work(rank):
+        model = staged(llama)
+        for dtype in (torch.float32, torch.bfloat16):
+            model.to(dtype)(torch.tensor([[5]]))
+        return max(layout.numel for layout in sizes if layout)
+
+    assert in_group(2, tmp_path, work) == [128, 128]
 
 
 def test_a_stage_may_span_two_gpus(llama, tmp_path, two_gpus):

@@ -35,7 +35,7 @@ def captured_outputs() -> Any:
 
 class _Call(Override):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return _enter(self.channel, self._original, args, kwargs)
+        return _enter(self.module, self._original, args, kwargs)
 
 
 @cache
@@ -45,21 +45,28 @@ def _wrap_generate(kind: Any) -> None:
 
     @wraps(original)
     def generate(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        channel = vars(model).get(_CHANNEL)
-        return _enter(channel, partial(original, model), args, kwargs) if channel else original(model, *args, **kwargs)
+        is_split = _CHANNEL in vars(model)
+        return _enter(model, partial(original, model), args, kwargs) if is_split else original(model, *args, **kwargs)
 
     kind.generate = generate
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _enter(channel: Channel, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+def _enter(model: nn.Module, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    channel: Channel = vars(model)[_CHANNEL]
     with channel.team.together("running the model") as is_outermost, counting_writes():
         _require_same_inputs(channel.team, (args, sorted(kwargs.items())))
         if not is_outermost:
             return function(*args, **kwargs)
         args, kwargs = map(_writable, args), {name: _writable(value) for name, value in kwargs.items()}
-        with random_as_first_rank(channel.team, channel.home):
-            return function(*args, **kwargs)
+        edits = (watch := channel.outside_relays).edits(model)
+        if any(channel.team.step("looking for edits", len(edits))):
+            watch.compare(model, channel.team, edits, runs=True)
+        try:
+            with random_as_first_rank(channel.team, channel.home):
+                return function(*args, **kwargs)
+        finally:
+            watch.accept(model)  # a block may change a module that it shares with others, on its own rank only
 
 
 def _writable(value: Any) -> Any:

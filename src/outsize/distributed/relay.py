@@ -5,11 +5,12 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
 
+from outsize.distributed.edits import Watch
 from outsize.distributed.effects import Snapshot
 from outsize.distributed.parcel import Unpacking, pack
 from outsize.distributed.randomness import random_states, set_random_states
@@ -24,20 +25,25 @@ class Channel:
     home: torch.device
     direct: bool  # whether the group carries tensors from GPU to GPU
     hidden_arguments: Callable[[], Any]  # state that modules change without being passed it
+    outside_relays: Watch  # what every rank runs
     is_running: bool = field(default=False, init=False)  # a module of this rank's stage
 
-    def send(self, doing: str, value: Any, known: Sequence[Any] = ()) -> None:
+    def send(self, doing: str, value: Any, known: Sequence[Any]) -> bool:
+        """Returns whether a receiver has edits to compare."""
         parcel = pack(value, known, self.home, direct=self.direct)
-        self.team.step(doing, len(parcel.host))
+        numbers = self.team.step(doing, len(parcel.host))
         for tensor in (parcel.host, *parcel.direct):
             self.team.broadcast(tensor, self.team.rank)
+        return sum(numbers) > len(parcel.host)
 
-    def receive(self, doing: str, sender: int, known: Sequence[Any] = ()) -> Any:
-        host = torch.empty(self.team.step(doing)[sender], dtype=torch.uint8, device="cpu")
+    def receive(self, doing: str, sender: int, known: Sequence[Any], *, has_edits: bool) -> tuple[Any, bool]:
+        """Returns the value, and what `send` does."""
+        numbers = self.team.step(doing, has_edits)
+        host = torch.empty(numbers[sender], dtype=torch.uint8, device="cpu")
         unpacking = Unpacking(self.team.broadcast(host, sender), self.home, direct=self.direct)
         for tensor in unpacking.direct:
             self.team.broadcast(tensor, sender)
-        return unpacking.value(known)
+        return unpacking.value(known), sum(numbers) > len(host)
 
 
 class Override:
@@ -51,8 +57,12 @@ class Override:
         self.__signature__ = inspect.signature(getattr(module, method))  # libraries pick arguments by it
         vars(module)[method] = self
 
+    @property
+    def module(self) -> nn.Module:
+        return cast("nn.Module", self._module())
+
     def _original(self, /, *args: Any, **kwargs: Any) -> Any:
-        module = self._module()
+        module = self.module
         if self._earlier:
             return self._earlier(*args, **kwargs)
         return getattr(type(module), self._method)(module, *args, **kwargs)
@@ -65,6 +75,7 @@ class Relay(Override):
         super().__init__(module, "forward", channel)
         self.owner = owner
         self._name = name
+        self._watch = Watch(module, name)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -74,19 +85,29 @@ class Relay(Override):
                 return self._original(*args, **kwargs)
             snapshot = Snapshot((args, sorted(kwargs.items()), channel.hidden_arguments()))
             doing = f"running {self._name!r} on arguments of {len(snapshot.objects)} parts"
-            if self.owner != channel.team.rank:
-                result, changes, states = channel.receive(doing, self.owner, snapshot.objects)
+            module, runs = self.module, self.owner == channel.team.rank
+            edits = {} if runs else self._watch.edits(module)  # while the owner computes
+            if runs:
+                result, any_edits = self._run_for_all(doing, snapshot, args, kwargs)
+            else:
+                message, any_edits = channel.receive(doing, self.owner, snapshot.objects, has_edits=bool(edits))
+                result, changes, states = message
                 changes.apply()
                 set_random_states(channel.home, states)
-                return result
-            before, channel.is_running = random_states(channel.home), True
-            try:
-                result = self._original(*args, **kwargs)
-            finally:
-                channel.is_running = False
-            after = random_states(channel.home)
-            channel.send(doing, (result, snapshot.changes(), after if after != before else []), snapshot.objects)
+            if any_edits:
+                self._watch.compare(module, channel.team, edits, runs=runs)
             return result
+
+    def _run_for_all(self, doing: str, snapshot: Snapshot, args: Any, kwargs: dict[str, Any]) -> tuple[Any, bool]:
+        channel = self.channel
+        before, channel.is_running = random_states(channel.home), True
+        try:
+            result = self._original(*args, **kwargs)
+        finally:
+            channel.is_running = False
+        after = random_states(channel.home)
+        message = result, snapshot.changes(), after if after != before else []
+        return result, channel.send(doing, message, snapshot.objects)
 
 
 @contextmanager

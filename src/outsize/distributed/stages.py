@@ -13,6 +13,7 @@ from torch import nn
 
 from outsize.accelerator import Device, torch_device
 from outsize.distributed.calls import captured_outputs, coordinate
+from outsize.distributed.edits import Watch
 from outsize.distributed.fingerprint import digest
 from outsize.distributed.machine import Request, fair_budget
 from outsize.distributed.randomness import random_as_first_rank
@@ -100,7 +101,9 @@ def _split(team: Team, model: nn.Module, options: Options) -> None:
     rooms: dict[Device, int] = {rank: each.computing if fits else each.with_host for rank, each in enumerate(offers)}
     owners = split_sizes(dict(sizes.items()), rooms, "balanced")
     direct = all(offer.has_gpu for offer in offers) and "nccl" in dist.get_backend_config(team.group)
-    channel = Channel(team, torch_device(budget.computing[0]), direct, captured_outputs)
+    channel = Channel(
+        team, torch_device(budget.computing[0]), direct, captured_outputs, Watch(model, "", frozenset(follows))
+    )
     relays: dict[nn.Module, Relay] = {}
     for name, leader in follows.items():
         module = model.get_submodule(name)

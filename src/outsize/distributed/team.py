@@ -32,7 +32,7 @@ class Team:
             )
         self.rank, self.size = group.rank(), group.size()
         self.group = group
-        self._names = dist.get_process_group_ranks(group)
+        self.names = dist.get_process_group_ranks(group)
         self._lock = threading.RLock()
         self._depth = 0
         with self._connected():
@@ -80,10 +80,10 @@ class Team:
 
     def _explain(self, codes: Sequence[int], accounts: Sequence[str]) -> str:
         if _FAILED in codes:
-            return f"Rank {self._names[codes.index(_FAILED)]} {accounts[codes.index(_FAILED)]}"
+            return f"Rank {self.names[codes.index(_FAILED)]} {accounts[codes.index(_FAILED)]}"
         other = next(rank for rank, code in enumerate(codes) if code != codes[0])
         return (
-            f"Rank {self._names[0]} {accounts[0]}, but rank {self._names[other]} {accounts[other]}. "
+            f"Rank {self.names[0]} {accounts[0]}, but rank {self.names[other]} {accounts[other]}. "
             "Every rank must load the same model, and make the same calls with the same inputs."
         )
 
@@ -104,9 +104,9 @@ class Team:
         try:
             yield
         except RuntimeError as error:
-            others = ", ".join(str(name) for rank, name in enumerate(self._names) if rank != self.rank)
+            others = ", ".join(str(name) for rank, name in enumerate(self.names) if rank != self.rank)
             raise _known_to_all(
-                f"Rank {self._names[self.rank]} has lost another stage (of rank {others}): its process has ended, or "
+                f"Rank {self.names[self.rank]} has lost another stage (of rank {others}): its process has ended, or "
                 f"was silent for the process group's timeout. Its own output may say why. torch says: {error}"
             ) from error
 
