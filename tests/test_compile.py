@@ -234,3 +234,21 @@ def test_generate_with_a_static_cache_compiles(tmp_path, target):
     output = model.generate(tokens, max_new_tokens=6, cache_implementation="static", compile_config=config)
     assert output.tolist() == plain.generate(tokens, max_new_tokens=6).tolist()
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == before + 1
+
+
+class Conjugating(nn.Module):
+    def __init__(self, edit):
+        super().__init__()
+        self.weight, self.edit = nn.Parameter(torch.randn(200, 200, dtype=torch.cfloat), requires_grad=False), edit
+
+    def forward(self, x):
+        return x @ self.edit(self.weight.conj())
+
+
+def test_compiled_code_reads_a_conjugate_and_refuses_to_edit_through_it():
+    x = torch.randn(3, 200, dtype=torch.cfloat)
+    model = outsize.dispatch(Conjugating(torch.neg), device_map="disk")
+    assert_same(torch.compile(model, fullgraph=True, backend="aot_eager")(x), x @ -model.weight.clone().conj())
+    model.edit = torch.neg_
+    with pytest.raises(RuntimeError, match="cannot mutate"):
+        torch.compile(model, fullgraph=True, backend="aot_eager")(x)

@@ -27,6 +27,12 @@ EDITS = {
     "of a view under inference mode": torch.inference_mode()(
         lambda net: torch.broadcast_tensors(torch.atleast_3d(net.weight))[0].mul_(2)
     ),
+    "of what dropout passes on": torch.inference_mode()(
+        lambda net: nn.functional.dropout(net.weight.data, training=False).sum_to_size(net.weight.shape).mul_(2)
+    ),
+    "of a diagonal": torch.inference_mode()(lambda net: torch.einsum("ii->i", net.weight[:9, :9]).zero_()),
+    "of a shallow copy": lambda net: copy.copy(net.weight).data.neg_(),
+    "by statistics": lambda net: torch.batch_norm_update_stats(net.weight.data[2:] * 2, *net.weight.data[:2], 0.5),
     "from a state dict": lambda net: net.load_state_dict({name: 3 * value for name, value in net.state_dict().items()}),
 }
 
@@ -80,6 +86,21 @@ def test_a_forward_may_edit_its_weights_and_buffers(tmp_path, target, preload, m
     with mode():
         assert_same([model(x) for _ in range(3)], [plain(x) for _ in range(3)])
     assert offloaded(model) == ["weight", "seen"]
+
+
+class Widening(nn.Linear):
+    def forward(self, x):
+        self.weight.data = self.weight.data.repeat(2, 1).double()
+        self.weight.data[0] = 1
+        return x.double() @ self.weight.T
+
+
+def test_a_preloaded_forward_may_assign_another_shape_and_type(tmp_path, target):
+    nets = twins(lambda: Widening(WIDTH, WIDTH), tmp_path, target, device_map="disk", preload=[Widening])
+    x = target.randn(3, WIDTH)
+    with torch.no_grad():
+        assert_same(*([net(x), net(x), net.weight] for net in nets))
+    assert "weight" in offloaded(nets[1])
 
 
 class Clamped(nn.Linear):

@@ -17,7 +17,6 @@ from torch.testing._internal.common_modules import module_db
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 import outsize
-from outsize.runtime.lazy import LazyWeight
 
 settings.load_profile("seeded")  # importing torch's samples has loaded another
 
@@ -39,12 +38,16 @@ def offload(tensor):
 
 
 def outcome(function, arguments, mode):
-    """The results, and the arguments afterwards, since some are written to."""
+    """The results, and the arguments afterwards, since some are written to; then both after writing to the results."""
     torch.manual_seed(0)
     with mode(), warnings.catch_warnings(action="ignore"):
         results = function(*arguments[0], **arguments[1])
         leaves = [leaf for leaf in tree_leaves((results, arguments)) if isinstance(leaf, torch.Tensor | float | int)]
-        return [leaf.clone() if isinstance(leaf, LazyWeight) else leaf for leaf in leaves]
+        before = copied(leaves)
+        for result in tree_leaves(results):
+            if isinstance(result, torch.Tensor):
+                (result._values() if result.is_sparse else result).detach().zero_()
+        return before, copied(leaves)
 
 
 def copied(value):

@@ -17,13 +17,15 @@ aten = torch.ops.aten
 _TRANSPOSE = aten.t.default
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _RUNNING_STATISTICS = ("running_mean", "running_var")  # normalisation writes to these, and its schemas do not say so
-_UNDECLARED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_chunk", "type_as", "atleast_", "broadcast_tensors")
+_UNDECLARED_VIEWS = ("_unsafe_view", "unsafe_split")
+_MORE_THAN_A_LAYOUT = ("_conj", "_neg_view", "_nested_view")
+WHOLE_PRODUCTS = frozenset((aten.linear.default, aten.matmul.default))  # faster in one dispatch, and never views
 _OWN_ATTRIBUTES = ("_backing", "_layout", "_is_param", "_plain_class")
 
 
 class Kind(Enum):
     VIEW = auto()
-    MAYBE_VIEW = auto()  # such as `reshape`, which reaches us whole under inference mode
+    COMPOSITE = auto()  # made of other operators, so it may return a view without saying so
     LIKE = auto()  # makes a new tensor from the shape and type alone
     WRITE = auto()
     READ = auto()
@@ -43,7 +45,7 @@ class Call(NamedTuple):
         given = {argument.name: value for argument, value in zip(self.op._schema.arguments, self.args, strict=False)}
         given |= self.kwargs
         names = [argument.name for argument in self.op._schema.arguments if argument.is_write]
-        if given.get("training") or given.get("use_input_stats"):
+        if given.get("training") or given.get("use_input_stats") or self.op._opname.startswith("batch_norm_"):
             names += _RUNNING_STATISTICS
         return _tensors_in([given.get(name) for name in names])
 
@@ -51,9 +53,7 @@ class Call(NamedTuple):
         op, args, kwargs = self.replacing(replace)
         if not _is_composite(op):
             return op(*args, **kwargs)
-        # It is made of other operators, which need what torch turns off during a dispatch: conjugate views, and views
-        # that inherit requires_grad.
-        with torch.overrides.enable_reentrant_dispatch():
+        with torch.overrides.enable_reentrant_dispatch():  # as in `decompose`
             return op(*args, **kwargs)
 
     def replacing(self, replace: Callable[[Any], Any]) -> "Call":
@@ -62,7 +62,11 @@ class Call(NamedTuple):
         return Call(self.op, [_replaced(value, replace) for value in self.args], kwargs)
 
     def decompose(self) -> Any:
-        return self.op._op_dk(_COMPOSITE, *self.args, **self.kwargs)
+        if self.op.has_kernel_for_dispatch_key(torch._C.DispatchKey.ADInplaceOrView):  # torch ties the views itself
+            return self.op._op_dk(_COMPOSITE, *self.args, **self.kwargs)
+        # Its parts need what torch turns off during a dispatch: conjugate views, and views that inherit requires_grad.
+        with torch.overrides.enable_reentrant_dispatch():
+            return self.op._op_dk(_COMPOSITE, *self.args, **self.kwargs)
 
 
 def _tensors_in(values: Sequence[Any]) -> list[torch.Tensor]:
@@ -92,10 +96,12 @@ def kind_of(op: OpOverload) -> Kind:
     name = op._opname
     if op._schema.is_mutable or ("backward" not in name and _RUNNING_STATISTICS[0] in str(op._schema)):
         return Kind.WRITE
-    if op.namespace != "aten" or name in ("_conj", "_neg_view"):  # these views are more than a layout
+    if op.namespace != "aten" or name.startswith(_MORE_THAN_A_LAYOUT) or op in WHOLE_PRODUCTS:
         return Kind.READ
+    if _is_composite(op):
+        return Kind.COMPOSITE
     if op.is_view or name.startswith(_UNDECLARED_VIEWS):
-        return Kind.MAYBE_VIEW if _is_composite(op) else Kind.VIEW
+        return Kind.VIEW
     return Kind.LIKE if name.startswith("new_") or name.endswith("_like") else Kind.READ
 
 
@@ -119,7 +125,7 @@ class Storageless(torch.Tensor):
         pass
 
     def materialize(self) -> torch.Tensor:
-        """The same values in an ordinary tensor."""
+        """The same values in an ordinary tensor, which is a copy unless they are in memory already."""
         raise NotImplementedError
 
     def _run(self, call: Call, kind: Kind, ours: list[Self]) -> Any:
@@ -134,7 +140,7 @@ class Storageless(torch.Tensor):
             return args[0].with_layout(Layout(shape[::-1], stride[::-1], offset), args[0].dtype)
         call = Call(op, args, kwargs or {})
         kind = kind_of(op)
-        if kind is Kind.MAYBE_VIEW:
+        if kind is Kind.COMPOSITE:
             return call.decompose()
         if kind is Kind.VIEW and isinstance(args[0], Storageless):
             return args[0]._view(call)
@@ -174,6 +180,12 @@ class Storageless(torch.Tensor):
         become(plain, self.materialize())
         return plain.__reduce_ex__(protocol)
 
+    def __copy__(self) -> Self:
+        twin = self.with_layout(self._layout, self.dtype)
+        vars(twin).update(vars(self))
+        twin.requires_grad_(self.requires_grad)
+        return twin
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         with torch.inference_mode(False):
             twin = memo[id(self)] = type(self)(self._copy_backing(memo), self._layout, self.dtype, self.device)
@@ -187,10 +199,15 @@ class Storageless(torch.Tensor):
 
 def flatten(tensor: torch.Tensor) -> tuple[torch.Tensor, Layout]:
     """A tensor's elements as an ordinary flat tensor, in the order in which they lie."""
+    elements, layout = stretch_of(tensor)
+    return (elements, layout) if layout.is_dense else stretch_of(layout.over(elements).clone())
+
+
+def stretch_of(tensor: torch.Tensor) -> tuple[torch.Tensor, Layout]:
+    """The memory from a tensor's first element to its last, gaps included, and the tensor's layout in that."""
     tensor = tensor.materialize() if isinstance(tensor, Storageless) else tensor.detach().resolve_conj().resolve_neg()
-    if not Layout.of(tensor).is_dense:
-        tensor = tensor.clone()
-    return tensor.as_strided((tensor.numel(),), (1,)), Layout.of(tensor).at(0)
+    layout = Layout.of(tensor).at(0)
+    return tensor.as_strided((layout.extent,), (1,)), layout
 
 
 def user_attributes(tensor: torch.Tensor) -> dict[str, Any]:

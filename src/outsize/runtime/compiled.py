@@ -12,9 +12,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch._subclasses.functional_tensor import FunctionalTensor
 
 from outsize.checkpoint.layout import Layout
-from outsize.checkpoint.storageless import Call, Storageless, aten
+from outsize.checkpoint.storageless import WHOLE_PRODUCTS, Call, Storageless, aten
 from outsize.errors import OutsizeError
 from outsize.runtime import experts, products, rows
 
@@ -66,7 +67,7 @@ def trace(call: Call, weights: Sequence[Storageless], written: Sequence[Storagel
         raise OutsizeError(
             "An offloaded weight cannot be edited inside compiled code. Keep it resident with device_map."
         )
-    if call.op in products.COMPOSITES:
+    if call.op in WHOLE_PRODUCTS:
         return call.decompose()
     activations = [tensor for tensor in call.tensors() if not isinstance(tensor, Storageless)]
     runs_whole = call.op in _RUN_WHOLE or call.op.name() in experts.GROUPED
@@ -75,7 +76,10 @@ def trace(call: Call, weights: Sequence[Storageless], written: Sequence[Storagel
     call = call.replacing(
         lambda lazy: lazy if lazy is main else _emit(Call(aten.clone.default, [lazy], {}), lazy, activations)
     )
-    return call.op(*call.args, **call.kwargs) if main is None else _emit(call, main, [])
+    result = call.op(*call.args, **call.kwargs) if main is None else _emit(call, main, [])
+    if call.op.is_view and isinstance(result, FunctionalTensor):  # a write would reach only the copy
+        torch._freeze_functional_tensor(result.elem)  # type: ignore[attr-defined]
+    return result
 
 
 def _emit(call: Call, weight: Storageless, after: Sequence[torch.Tensor]) -> torch.Tensor:

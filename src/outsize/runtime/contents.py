@@ -6,9 +6,8 @@ from contextlib import closing, contextmanager
 import torch
 from torch import nn
 
-from outsize.checkpoint.layout import Layout
 from outsize.checkpoint.source import Source, View
-from outsize.checkpoint.storageless import Storageless
+from outsize.checkpoint.storageless import stretch_of
 from outsize.planning.budget import MiB
 from outsize.runtime.lazy import LazyWeight
 from outsize.runtime.residency import recipe_of
@@ -23,9 +22,8 @@ def view_of(tensor: torch.Tensor) -> View:
     """A recipe for a tensor on any device or tier. It shares a resident tensor's memory."""
     if view := recipe_of(tensor):
         return view
-    tensor = tensor.materialize() if isinstance(tensor, Storageless) else tensor.detach().resolve_conj().resolve_neg()
-    layout = Layout.of(tensor).at(0)
-    return View(Source.in_memory(tensor.as_strided((layout.extent,), (1,))), layout)
+    elements, layout = stretch_of(tensor)
+    return View(Source.in_memory(elements), layout)
 
 
 @contextmanager
@@ -33,6 +31,7 @@ def conveyor_for(model: nn.Module) -> Iterator[Conveyor]:
     """One that takes the place of the host's staging, which comes back when a weight is next used."""
     sizes, tensors = [], (*model.parameters(), *model.buffers())
     for streamer in {tensor._backing.streamer for tensor in tensors if isinstance(tensor, LazyWeight)}:
+        streamer.release_aliases()
         sizes.append(streamer.transfer.largest("cpu"))
         streamer.close()
     return_free_pages()  # what the last call left in the reserve

@@ -31,7 +31,7 @@ def write(call: Call, written: Sequence[Storageless]) -> Any:
         _require_editable(backing, call)
     if call.op._opname.startswith("_foreach_"):  # these count their writes in the kernel, which sees only copies
         torch.autograd.graph.increment_version(written)
-    if len(written) == 1 and _needs_tiles(call, target := written[0]):
+    if len(written) == 1 and backings[0].alias is None and _needs_tiles(call, target := written[0]):
         backing = target._backing
         backing.streamer.replace(backing.weight, backing.spill.write_pieces(backing.weight.name, _edited(call, target)))
         return target if call.op._schema.returns else None
@@ -44,7 +44,9 @@ def _arguments_for(call: Call, index: int) -> Iterator[Any]:
 
 
 def _write_whole(call: Call, backings: Sequence[Any]) -> Any:
-    copies = {id(backing): _read(backing, backing.weight.source, call) for backing in backings}
+    aliases = {id(backing): backing.shared_elements() for backing in backings if backing.alias is not None}
+    stored = [backing for backing in backings if id(backing) not in aliases]
+    copies = aliases | {id(backing): _read(backing, backing.weight.source, call) for backing in stored}
     stand_ins: dict[int, tuple[torch.Tensor, Storageless]] = {}
 
     def stand_in(lazy: Storageless) -> torch.Tensor:
@@ -57,8 +59,8 @@ def _write_whole(call: Call, backings: Sequence[Any]) -> Any:
     result = call.run(stand_in)
     if any(real.shape != lazy.shape for real, lazy in stand_ins.values()):
         raise _reshaping(backings[0], call)
-    sources = [backing.store(copies[id(backing)]) for backing in backings]  # all or none, should the disk be full
-    for backing, source in zip(backings, sources, strict=True):
+    sources = [backing.store(copies[id(backing)]) for backing in stored]  # all or none, should the disk be full
+    for backing, source in zip(stored, sources, strict=True):
         backing.streamer.replace(backing.weight, source)
     if isinstance(result, tuple):
         return tuple(stand_ins.get(id(item), (None, item))[1] for item in result)

@@ -90,13 +90,16 @@ def runtime_watching(module: nn.Module) -> Runtime | None:
 class _Preloaded(nn.Parameter):
     """An ordinary tensor, except that an edit through `.data` shows in its version counter and so is not dropped."""
 
+    _is_assigned = False
+
     @property
     def data(self) -> torch.Tensor:
         return self.detach()
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:
-        self.detach().copy_(value.detach())
+        torch._C.TensorBase.data.__set__(self, value.clone() if isinstance(value, LazyWeight) else value)  # type: ignore[attr-defined]
+        self._is_assigned = True
 
 
 class PreloadHook(Hook):
@@ -105,7 +108,7 @@ class PreloadHook(Hook):
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._threads: set[int] = set()
-        self._replaced: list[tuple[dict[str, Any], str, LazyWeight, torch.Tensor]] = []
+        self._replaced: list[tuple[dict[str, Any], str, LazyWeight, Any]] = []
 
     def __reduce__(self) -> Any:
         return PreloadHook, ()
@@ -140,5 +143,7 @@ class PreloadHook(Hook):
             for owner in module.modules():
                 settle_recurrent(owner)
         for _, _, lazy, real in replaced:
-            if real._version:
+            if real._is_assigned:
+                lazy.data = real.detach()
+            elif real._version:
                 lazy.data.copy_(real.detach())

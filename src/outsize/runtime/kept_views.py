@@ -8,6 +8,7 @@ from torch import nn
 
 from outsize.checkpoint.layout import Layout
 from outsize.checkpoint.storageless import Storageless, exchange, user_attributes
+from outsize.runtime.lazy import LazyWeight
 from outsize.runtime.reachable import reachable_tensors
 
 _TORCHS_OWN = frozenset(vars(nn.Module()))
@@ -50,7 +51,7 @@ def find_kept_views(model: nn.Module, weights: Sequence[torch.Tensor]) -> list[K
 
 
 def _view_of(weight: torch.Tensor, tensor: torch.Tensor) -> KeptView | None:
-    whole, layout = Layout.of(weight), Layout.of(tensor)
+    whole, layout = Layout.of(_shared(weight)), Layout.of(_shared(tensor))
     start = layout.offset * tensor.itemsize - whole.offset * weight.itemsize
     if not whole.is_dense or not 0 <= start <= weight.nbytes - layout.extent * tensor.itemsize:
         return None
@@ -66,4 +67,10 @@ def _flat_as(weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 
 def _storage_of(tensor: torch.Tensor) -> int:
+    tensor = _shared(tensor)
     return id(tensor._backing) if isinstance(tensor, Storageless) else tensor.untyped_storage()._cdata
+
+
+def _shared(tensor: torch.Tensor) -> torch.Tensor:
+    """See Note [Aliases]."""
+    return tensor.materialize() if isinstance(tensor, LazyWeight) and tensor._backing.alias is not None else tensor

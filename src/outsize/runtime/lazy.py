@@ -11,9 +11,10 @@ from outsize.accelerator import torch_device
 from outsize.checkpoint.layout import Layout
 from outsize.checkpoint.source import InMemory, Source
 from outsize.checkpoint.spill import Spill
-from outsize.checkpoint.storageless import Call, Kind, Storageless, aten, become, flatten
+from outsize.checkpoint.storageless import WHOLE_PRODUCTS, Call, Kind, Storageless, aten, become, stretch_of
 from outsize.errors import OutsizeError
 from outsize.runtime import compiled, edits, experts, products, rows, tiles
+from outsize.runtime.aliases import makes_alias
 from outsize.runtime.prefetch import Offloaded
 from outsize.runtime.streamer import Streamer
 from outsize.transfer.loader import pinned_copy
@@ -39,6 +40,28 @@ class Backing:
         self.device = torch_device(weight.device)
         self.handle = compiled.new_handle(self)
         self.is_stale = False  # the model has moved the weight elsewhere, and only views are left here
+        self.alias: torch.Tensor | None = None  # see Note [Aliases]
+
+    def share(self, elements: torch.Tensor) -> None:
+        """Has these, which equal the source, be the weight's memory."""
+        with self.streamer.lock, torch.inference_mode(False):
+            self.streamer.aliases.release_now_and_then(self.nbytes)
+            self.alias = elements.data  # which, unlike a view, keeps no other tensor alive
+            self.streamer.aliases.add(self)
+
+    def shared_elements(self) -> torch.Tensor:
+        """All of them, in memory that stays the weight's while the result or a view of it lives."""
+        with self.streamer.lock, torch.inference_mode(False):
+            if self.alias is not None:
+                return self.alias.data
+            source = self.weight.source
+            self.share(elements := self.view(Layout.contiguous((source.numel,)), source.dtype).materialize())
+            return elements
+
+    def drop_alias(self) -> None:
+        if self.alias is not None and not self.streamer.holds(self.weight.source, self.alias):
+            self.streamer.replace(self.weight, self.store(self.alias))
+        self.alias = None
 
     def store(self, elements: torch.Tensor) -> Source:
         """Puts new elements in the tier that the weight is in."""
@@ -71,9 +94,15 @@ class LazyWeight(Storageless):
 
     def materialize(self) -> torch.Tensor:
         backing = self._backing  # while this is held, making room cannot turn the tensor into a resident one
+        if backing.alias is not None:
+            return self._shared()
         backing.make_room(self.nbytes, self.nbytes)
         out = torch.empty_like(self._on_meta(), device=self.device)
         return backing.streamer.copy_to(out, backing.weight, self._layout)
+
+    def _shared(self) -> torch.Tensor:
+        with torch.inference_mode(False):
+            return self._layout.over(self._backing.shared_elements().view(self.dtype))
 
     def _run(self, call: Call, kind: Kind, ours: "list[LazyWeight]") -> Any:
         written = [tensor for tensor in call.written() if type(tensor) is LazyWeight] if kind is Kind.WRITE else []
@@ -81,8 +110,14 @@ class LazyWeight(Storageless):
             return self
         if isinstance(self._backing, compiled.Traced):
             return compiled.trace(call, ours, written)
+        if (streamer := self._backing.streamer).aliases:
+            with streamer.lock:
+                streamer.aliases.release_now_and_then(self._backing.nbytes)
         if written:
             return edits.write(call, written)
+        is_kept = makes_alias(call.op)
+        if shared := {id(lazy): lazy._shared() for lazy in ours if is_kept or lazy._backing.alias is not None}:
+            return call.run(lambda lazy: shared.get(id(lazy), lazy))
         if call.op is aten._to_copy.default:
             _stop_autocast_caching()
         if self.ndim == 3 and len(ours) == 1 and (operator := experts.operator_for(call, self)):
@@ -98,7 +133,7 @@ class LazyWeight(Storageless):
     def _lend_to(self, call: Call, copies: dict[int, torch.Tensor]) -> Any:
         weight, streamer = self._backing.weight, self._backing.streamer
         route = streamer.route(weight, self._layout, self.dtype)
-        if not route.fits and call.op in products.COMPOSITES:
+        if not route.fits and call.op in WHOLE_PRODUCTS:
             return call.replacing(lambda lazy: copies.get(id(lazy), lazy)).decompose()
         output_bytes = products.output_bytes(call)
         if not output_bytes and products.is_empty(call):  # an expert that no token chose
@@ -109,7 +144,7 @@ class LazyWeight(Storageless):
             result = call.run(lambda lazy: real if lazy is self else copies.get(id(lazy), lazy))
             return result if output_bytes else _detached_from(real, result)
 
-        if route.fits and call.op in products.COMPOSITES and self.requires_grad:
+        if route.fits and call.op in WHOLE_PRODUCTS and self.requires_grad:
             with torch.inference_mode(False):  # views of a tensor made inside the mode would lose the flag
                 return streamer.lend(route, partial(_run_as_parameter, run))
         if route.fits:
@@ -133,7 +168,11 @@ class LazyWeight(Storageless):
         return table.index_select(0, positions.to(self.device).flatten()).view(*indices.shape, *self.shape[1:])
 
     def _copy_backing(self, memo: dict[int, Any]) -> Backing:
-        return memo.setdefault(id(self._backing), self._backing.with_source(self._backing.weight.source))
+        backing = self._backing
+        if id(backing) not in memo:
+            source = backing.weight.source if backing.alias is None else backing.store(backing.shared_elements())
+            memo[id(backing)] = backing.with_source(source)
+        return memo[id(backing)]
 
     @property
     def _handle(self) -> torch.Tensor:
@@ -182,18 +221,22 @@ class LazyWeight(Storageless):
             return
         if value.device != self.device:
             raise OutsizeError(f"{self._name} is offloaded, so it cannot move by itself. Call .to on the whole model.")
-        if isinstance(value, LazyWeight) and value._backing.can_be_shared_with(self._backing):  # a way to tie weights
-            if (Layout.of(value), value.dtype) == (self._layout, self.dtype):
-                self._backing = value._backing
-            else:
-                become(self, value)
-            return
-        elements, layout = flatten(value)
-        source = self._backing.store(elements)
-        if layout == self._layout and source.dtype == self.dtype:
-            self._backing = self._backing.succeeded_by(source)  # a graph in the making still leads to this tensor
+        if not (isinstance(value, LazyWeight) and value._backing.can_be_shared_with(self._backing)):  # or it is a tie
+            value = self._stored(value)
+        if (Layout.of(value), value.dtype) == (self._layout, self.dtype):
+            self._backing = value._backing  # a graph in the making still leads to this tensor
         else:
-            become(self, self._backing.with_source(source).view(layout, elements.dtype))
+            become(self, value)
+
+    def _stored(self, value: torch.Tensor) -> "LazyWeight":
+        """A weight of another model is copied, or a model's worth of ties would stay in memory."""
+        elements, layout = stretch_of(value.clone() if isinstance(value, Storageless) else value)
+        if (backing := self._backing.streamer.aliases.backing_of(elements)) is None:
+            source = self._backing.store(elements)
+            is_alike = (layout, value.dtype) == (self._layout, self.dtype)
+            backing = self._backing.succeeded_by(source) if is_alike else self._backing.with_source(source)
+            backing.share(elements)
+        return backing.view(layout, value.dtype)
 
     def numpy(self, *, force: bool = False) -> Any:
         array = self.materialize().requires_grad_(self.requires_grad).numpy(force=force)
@@ -219,7 +262,7 @@ def _run_as_parameter(run: Callable[[torch.Tensor], T], real: torch.Tensor) -> T
 
 
 def _detached_from(borrowed: torch.Tensor, result: Any) -> Any:
-    """Some operators return their input without declaring it. See Note [Borrowed memory]."""
+    """A custom operator may return its input though its schema promises a copy. See Note [Borrowed memory]."""
     if isinstance(result, torch.Tensor):
         return result.clone() if torch._C._is_alias_of(result, borrowed) else result  # type: ignore[attr-defined]
     if type(result) in (list, tuple):

@@ -27,8 +27,6 @@ PRODUCTS = {
     aten.mv.default: _MV,
     aten.addmv.default: _MV,
 }
-# These reach a weight whole only under inference mode. They decompose into the above.
-COMPOSITES = frozenset((aten.linear.default, aten.matmul.default, aten.einsum.default))
 
 
 def output_bytes(call: Call) -> int:

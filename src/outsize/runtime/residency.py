@@ -10,11 +10,10 @@ import torch
 
 from outsize.accelerator import Device, torch_device
 from outsize.checkpoint.layout import Layout
-from outsize.checkpoint.source import BUFFERED, InMemory, Source, View
+from outsize.checkpoint.source import InMemory, Source, View
 from outsize.checkpoint.spill import Spill
 from outsize.checkpoint.storageless import Storageless, become, flatten
 from outsize.checkpoint.stored import StoredTensor
-from outsize.errors import CheckpointError
 from outsize.planning.inventory import Weight
 from outsize.planning.options import Tier
 from outsize.runtime.lazy import Backing, LazyWeight
@@ -59,8 +58,9 @@ def recipe_of(tensor: torch.Tensor) -> View | None:
     """How to produce a tensor that has no storage."""
     if isinstance(tensor, StoredTensor):
         return tensor.recipe
-    if isinstance(tensor, LazyWeight) and tensor.dtype == tensor._backing.weight.source.dtype:
-        return View(tensor._backing.weight.source, Layout.of(tensor))
+    if isinstance(tensor, LazyWeight) and tensor._backing.alias is None:
+        source = tensor._backing.weight.source
+        return View(source, Layout.of(tensor)) if tensor.dtype == source.dtype else None
     return None
 
 
@@ -105,17 +105,8 @@ class Mover:
         self._offload(tenant, tensor, view.dense(), "disk")
 
     def _holds(self, origin: View, elements: torch.Tensor, layout: Layout) -> bool:
-        """Compares bytes, because an edit through `.data` leaves no trace in the version counter."""
-        if origin.layout != layout or origin.source.dtype != elements.dtype:
-            return False
-        for start, piece in origin.source.pieces(BUFFERED.nbytes):
-            try:
-                stored = self._streamer.transfer.read_now(piece)
-            except CheckpointError:  # a resident weight does not need its file
-                return False
-            if not torch.equal(_words(stored), _words(elements[start : start + piece.numel].cpu())):
-                return False
-        return True
+        is_alike = origin.layout == layout and origin.source.dtype == elements.dtype
+        return is_alike and self._streamer.holds(origin.source, elements)
 
     def _to_memory(
         self, group: list[tuple[Tenant, torch.Tensor]], tier: Device, device: Device, advance: Callable[[int], None]
@@ -201,9 +192,3 @@ def _pinned(tensor: torch.Tensor, gpu: int) -> View:
 
 def _real(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.materialize() if isinstance(tensor, Storageless) else tensor.detach()
-
-
-def _words(elements: torch.Tensor) -> torch.Tensor:
-    """Integers compare NaN and the sign of zero as stored, and wide ones compare faster."""
-    whole = elements.nbytes % 8 == 0 and elements.storage_offset() * elements.element_size() % 8 == 0
-    return elements.view(torch.int64 if whole else torch.uint8)

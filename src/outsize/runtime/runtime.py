@@ -114,6 +114,7 @@ class Runtime:
     def begin_call(self, args: Sequence[Any], kwargs: dict[str, Any], frame: FrameType) -> None:
         """The call lasts as long as `frame` runs."""
         with self._streamer.lock, temporarily_clear_interpreter_stack():  # weights cannot move under `torch.vmap`
+            self._streamer.release_aliases()
             self._calls.begin(args, kwargs, frame)
 
     def end_call(self, output: Any) -> None:

@@ -14,9 +14,11 @@ import torch
 
 from outsize.accelerator import Device, torch_device
 from outsize.checkpoint.layout import Layout
-from outsize.checkpoint.source import FileRange, Source
+from outsize.checkpoint.source import BUFFERED, FileRange, Source
+from outsize.errors import CheckpointError
 from outsize.planning.experts import Expert
 from outsize.planning.staging import Staging
+from outsize.runtime.aliases import Aliases
 from outsize.runtime.banks import Banks, StreamedBank
 from outsize.runtime.expert_cache import ExpertCache
 from outsize.runtime.prefetch import Offloaded, Order, Prefetcher, Span
@@ -62,6 +64,7 @@ class Streamer:
         self.serves_graphs = False
         self.caches = {device: ExpertCache(device, sizes.cache) for device, sizes in staging.items()}
         self.banks = Banks()
+        self.aliases = Aliases()
         self._staging = staging
         self._order = Order([])
         self._routes: dict[tuple[Offloaded, Layout, torch.dtype], Route] = {}
@@ -204,6 +207,21 @@ class Streamer:
             self.caches[weight.device].clear()
             weight.source = source
 
+    def release_aliases(self) -> None:
+        with self.lock:
+            self.aliases.release()
+
+    def holds(self, source: Source, elements: torch.Tensor) -> bool:
+        """Compares bytes, because an edit through `.data` leaves no trace in the version counter."""
+        for start, piece in source.pieces(BUFFERED.nbytes):
+            try:
+                stored = self.read_now(piece, "cpu")
+            except CheckpointError:  # a weight in memory does not need its file
+                return False
+            if not torch.equal(_words(stored), _words(elements[start : start + piece.numel].cpu())):
+                return False
+        return True
+
     def read_now(self, source: Source, device: Device) -> torch.Tensor:
         with self.lock:
             return self.send(self.transfer.read_now(source), device)
@@ -241,6 +259,12 @@ class Streamer:
         else:
             for start, length in self.cuts(weight, layout, dtype):
                 yield from self._spans(weight, layout.narrow(layout.outer_dim, start, length))
+
+
+def _words(elements: torch.Tensor) -> torch.Tensor:
+    """Integers compare NaN and the sign of zero as stored, and wide ones compare faster."""
+    whole = elements.nbytes % 8 == 0 and elements.storage_offset() * elements.element_size() % 8 == 0
+    return elements.view(torch.int64 if whole else torch.uint8)
 
 
 def _renew_locks() -> None:
