@@ -248,7 +248,7 @@ class Conjugating(nn.Module):
 def test_compiled_code_reads_a_conjugate_and_refuses_to_edit_through_it():
     x = torch.randn(3, 200, dtype=torch.cfloat)
     model = outsize.dispatch(Conjugating(torch.neg), device_map="disk")
-    assert_same(torch.compile(model, fullgraph=True, backend="aot_eager")(x), x @ -model.weight.clone().conj())
+    assert torch.equal(torch.compile(model, fullgraph=True, backend="aot_eager")(x), x @ -model.weight.clone().conj())
     model.edit = torch.neg_
     with pytest.raises(RuntimeError, match="cannot mutate"):
         torch.compile(model, fullgraph=True, backend="aot_eager")(x)
