@@ -104,9 +104,12 @@ def test_neighbours_in_a_file_are_joined_into_one_range(tmp_path):
         assert torch.equal(joined.read(), torch.cat([tensors[name] for name in names]))
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-def test_every_fp8_value_is_cast_as_torch_casts_it(dtype):
-    every = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn)
-    for values in (every, every[:127], every[128:255]):  # with NaN, and without
-        actual = source.Source.in_memory(values).cast(dtype).read()
-        assert torch.equal(actual.view(torch.uint8), values.to(dtype).view(torch.uint8))
+@pytest.mark.parametrize("stored", [torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e8m0fnu], ids=str)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64], ids=str)
+def test_every_fp8_value_is_cast_as_torch_casts_it(stored, dtype):
+    every = torch.randint(256, (600_000,), dtype=torch.uint8).view(stored)
+    for values in (every, every[1:], every[1:-1], every[:1], every[::2]):
+        cast, expected = source.Source.in_memory(values).cast(dtype), values.to(dtype)
+        for actual, plain in ((cast, expected), (cast.cast(torch.float32), expected.float())):
+            torch.testing.assert_close(actual.read(), plain, rtol=0, atol=0, equal_nan=True)
+            assert torch.equal(actual.read().signbit(), plain.signbit())

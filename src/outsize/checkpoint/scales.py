@@ -5,12 +5,9 @@ from collections.abc import Callable, Iterator, Mapping
 import torch
 from torch import nn
 
+from outsize.checkpoint.casting import is_fp8
 from outsize.checkpoint.folder import Checkpoint
 from outsize.errors import CheckpointError
-
-
-def is_fp8(dtype: torch.dtype) -> bool:
-    return dtype.is_floating_point and dtype.itemsize == 1
 
 
 def kept_in_type(model: nn.Module) -> set[int]:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import torch
 
+from outsize.checkpoint.casting import convert
 from outsize.checkpoint.file import WeightFile
 from outsize.checkpoint.layout import Layout
 
@@ -63,7 +64,7 @@ class FileRange(NamedTuple):
         for start in range(0, self.numel, step):
             count = min(step, self.numel - start)
             stored = scratch.read(self.file, self.offset + start * itemsize, count * itemsize)
-            _convert(stored.view(self.dtypes[0]), self.dtypes, out[start : start + count])
+            convert(stored.view(self.dtypes[0]), self.dtypes, out[start : start + count])
 
 
 class InMemory(NamedTuple):
@@ -83,7 +84,7 @@ class InMemory(NamedTuple):
         return self._replace(dtypes=(*self.dtypes, dtype))
 
     def fill(self, out: torch.Tensor, scratch: Scratch) -> None:
-        _convert(self.elements, self.dtypes, out)
+        convert(self.elements, self.dtypes, out)
 
 
 class Gathered(NamedTuple):
@@ -122,6 +123,7 @@ class Computed(NamedTuple):
     parts: "tuple[View, ...]"
     function: Callable[..., torch.Tensor]
     dtypes: tuple[torch.dtype, ...]
+    in_place: Callable[..., object] | None = None  # the same function, writing to its first argument
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -143,12 +145,19 @@ class Computed(NamedTuple):
 
     def fill(self, out: torch.Tensor, scratch: Scratch) -> None:
         limit, width = max(scratch.nbytes // _WORKING_BYTES, 1), prod(self.shape[1:])
+        first, *others = self.parts
+        fits_out = self.dtypes == (first.source.dtype,) and first.layout.is_contiguous
+        if self.in_place and fits_out and all(other.layout.extent <= limit for other in others):
+            # As with codes and their scales. Small pieces would keep the reader threads waiting for Python's lock.
+            first.compact().source.fill(out, scratch)
+            self.in_place(out.view(self.shape), *(other.read(scratch) for other in others))
+            return
         step = limit // width * width or limit  # whole rows where they fit: a part of one takes several reads
         for start in range(0, self.numel, step):
             for piece in self.slice(start, min(start + step, self.numel)):
                 assert isinstance(piece, Computed)
                 values = self.function(*(part.read_bounded(scratch) for part in piece.parts))
-                _convert(values, self.dtypes, out[start : start + piece.numel].view(piece.shape))
+                convert(values, self.dtypes, out[start : start + piece.numel].view(piece.shape))
                 start += piece.numel
 
 
@@ -341,22 +350,3 @@ def _flatten(view: View) -> Sequence[Segment]:
     if layout.outer_dim == 0 and _has_long_runs(view, 1):
         return [segment for row in range(layout.shape[0]) for segment in _join_row([view], 0, row).segments]
     return [Gathered((view,), 0)]
-
-
-def _convert(stored: torch.Tensor, dtypes: tuple[torch.dtype, ...], out: torch.Tensor) -> None:
-    if stored.dtype == torch.float8_e4m3fn and len(dtypes) > 1 and stored.is_cpu:
-        stored = _widened(stored)
-    for dtype in dtypes[1:-1]:
-        stored = stored.to(dtype)
-    out.copy_(stored)
-
-
-def _widened(fp8: torch.Tensor) -> torch.Tensor:
-    """The same values in float16, several times as fast as torch's own cast, which takes one element at a time.
-
-    Shifted into place, the exponent is off by the difference of the two biases, 8. Only NaN has no such counterpart.
-    """
-    codes = fp8.view(torch.int8)
-    if (codes & 0x7F).amax() == 0x7F:
-        return fp8
-    return codes.short().mul_(1 << 7).bitwise_and_(~(1 << 14)).view(torch.float16).mul_(2.0**8)

@@ -172,8 +172,8 @@ def _compute(call: Call, recipes: list[View]) -> StoredTensor | None:
         View(recipe.source, Layout.of(tensor.expand(shaped.shape)).in_order_of(layout))
         for tensor, recipe in zip(call.tensors(), recipes, strict=True)
     )
-    function = partial(_apply, call.op, tuple(call.args[len(parts) :]))
-    return StoredTensor.of(View(Source(shaped.dtype, [Computed(parts, function, (shaped.dtype,))]), layout))
+    function, in_place = (partial(_apply, op, tuple(call.args[len(parts) :])) for op in (call.op, _ARITHMETIC[call.op]))
+    return StoredTensor.of(View(Source(shaped.dtype, [Computed(parts, function, (shaped.dtype,), in_place)]), layout))
 
 
 def _apply(op: Any, numbers: tuple[Any, ...], *tensors: torch.Tensor) -> torch.Tensor:
@@ -181,10 +181,14 @@ def _apply(op: Any, numbers: tuple[Any, ...], *tensors: torch.Tensor) -> torch.T
 
 
 # These are exactly rounded, so an element comes out the same whichever piece it is computed in.
-_ARITHMETIC = (
-    *(op.Tensor for op in (aten.add, aten.sub, aten.mul, aten.div)),
-    *(op.Scalar for op in (aten.bitwise_and, aten.__rshift__)),
-)
+_ARITHMETIC = {
+    aten.add.Tensor: aten.add_.Tensor,
+    aten.sub.Tensor: aten.sub_.Tensor,
+    aten.mul.Tensor: aten.mul_.Tensor,
+    aten.div.Tensor: aten.div_.Tensor,
+    aten.bitwise_and.Scalar: aten.bitwise_and_.Scalar,
+    aten.__rshift__.Scalar: aten.__irshift__.Scalar,
+}
 _SHORTCUTS: dict[Any, Callable[[Call, list[View]], Any]] = {
     **dict.fromkeys(_ARITHMETIC, _compute),
     aten.copy_.default: _overwrite,

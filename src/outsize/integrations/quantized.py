@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from outsize.checkpoint.casting import is_fp8
 from outsize.checkpoint.folder import Checkpoint
 from outsize.checkpoint.source import FileRange, View
 from outsize.checkpoint.storageless import Call, Kind, aten, kind_of
@@ -69,8 +70,8 @@ def prepare(model: Any) -> None:
         _decompress(model)
     for module in model.modules():
         # Weights that are still FP8 go to a GPU's own kernels.
-        is_fp8 = any(weight.is_floating_point() and weight.itemsize == 1 for weight in module.parameters(recurse=False))
-        if is_fp8 and not isinstance(module, nn.Embedding) and not hasattr(module, "quantization_scheme"):
+        has_fp8 = any(is_fp8(weight.dtype) for weight in module.parameters(recurse=False))
+        if has_fp8 and not isinstance(module, nn.Embedding) and not hasattr(module, "quantization_scheme"):
             setattr(module, NEEDS_POINTERS, True)
 
 
