@@ -4,6 +4,8 @@ import copy
 import gc
 import importlib.util
 import json
+import sys
+import types
 
 import pytest
 import torch
@@ -116,6 +118,14 @@ def test_fused_experts_are_quantized_and_stored_one_by_one(tmp_path, ignore):
     assert_same(generated(reloaded, TOKENS), generated(model, TOKENS))
     reloaded.save_pretrained(tmp_path / "again")
     assert_same_weights(stored(tmp_path / "again"), result)
+
+
+def test_a_head_that_the_config_ties_is_left_out_even_if_it_was_replaced(tmp_path):
+    model_class = saved(tmp_path)
+    model = outsize.from_pretrained(tmp_path, device_map="disk")
+    model.lm_head = torch.nn.Linear(192, 600, bias=False, dtype=model.dtype)
+    outsize.quantize(model, "fp8-dynamic", ignore=()).save_pretrained(tmp_path)
+    assert_same(generated(model_class.from_pretrained(tmp_path), TOKENS), generated(model, TOKENS))
 
 
 def test_a_head_that_is_tied_to_the_embedding_is_left_out(tmp_path):
@@ -234,6 +244,22 @@ def test_the_steps_of_llm_compressors_oneshot_leave_weights_offloaded(tmp_path):
     assert_same_weights(stored(tmp_path / "ours"), stored(tmp_path / "plain"))
     assert_same(generated(model, TOKENS), generated(type(model).from_pretrained(tmp_path / "ours"), TOKENS))
     assert set(offloaded(model)) == set(before)
+
+
+def test_experts_that_llm_compressor_copies_into_linear_layers_are_offloaded_again(tmp_path, monkeypatch):
+    class LinearExperts2D(torch.nn.ModuleList):
+        """Stands in for llm-compressor's."""
+
+    saved(tmp_path, "MixtralForCausalLM")
+    model = outsize.from_pretrained(tmp_path, device_map="disk")
+    importlib.util.find_spec("llmcompressor")
+    definitions = types.SimpleNamespace(LinearExperts2D=LinearExperts2D)
+    monkeypatch.setitem(sys.modules, "llmcompressor.modeling.moe.linear_experts", definitions)
+    experts = LinearExperts2D(torch.nn.Linear(96, 192, bias=False) for _ in range(4))
+    expected = copy.deepcopy(experts.state_dict())
+    model.set_submodule("model.layers.0.mlp.experts", experts)
+    assert len(offloaded(experts)) == 4
+    assert_same(experts.state_dict(), expected)
 
 
 def test_experts_that_checkpoints_store_fused_stay_as_they_are_with_a_warning(tmp_path):

@@ -89,14 +89,16 @@ def _ignored(model: nn.Module, ignore: Iterable[str]) -> set[str]:
     return ignored
 
 
-def _choose(model: nn.Module, ignored: set[str]) -> tuple[Weights, list[str]]:
+def _choose(model: Any, ignored: set[str]) -> tuple[Weights, list[str]]:
     """The weights to quantize, and the layers that the config must name as left out. Tied weights are among those."""
     uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
+    ties = model.get_expanded_tied_weights_keys(all_submodels=True)
+    tied = {*ties, *ties.values()}  # the loader compares these with each other, even if an edit has parted them
     weights, left_out, unstorable, keeps_scale = {}, [], {}, keeps_scales(model)
     first_in: dict[str, str] = {}
     for name, weight in _matrices(model):
         layers = _stored_layers(model, name, weight)
-        is_wanted = owner_of(name) not in ignored and uses[id(weight)] == 1 and weight.numel()
+        is_wanted = owner_of(name) not in ignored and uses[id(weight)] == 1 and name not in tied and weight.numel()
         if is_wanted and layers and all(map(keeps_scale, layers)):
             weights[name] = weight
         else:

@@ -2,6 +2,7 @@
 
 It puts compressed-tensors' own offloading around every weight, which asks for a raw pointer only to see whether the
 weight has moved. And it would collect the compressed weights in memory. Neither step has a hook, so both are wrapped.
+It also copies fused experts into linear layers, in memory.
 """
 
 import sys
@@ -14,11 +15,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from outsize.checkpoint.storageless import flatten
+from outsize.checkpoint.storageless import become, flatten
+from outsize.integrations.saving import is_a
 from outsize.runtime.lazy import LazyWeight
 
 _PACKAGE = "llmcompressor"
 _WEIGHTS = ("weight", "weight_packed")
+_SPLIT_EXPERTS = ("llmcompressor.modeling.moe.linear_experts", "LinearExperts2D")
 
 
 @cache
@@ -46,6 +49,20 @@ def adapt_compressed_tensors() -> None:
     ):
         functions = vars(import_module(f"compressed_tensors.{module}"))
         functions[name] = partial(wrapper, functions[name])
+    nn.modules.module.register_module_module_registration_hook(_offload_split_experts)
+
+
+def _offload_split_experts(parent: nn.Module, name: str, module: nn.Module) -> None:
+    """As each layer's take the place of its fused ones, so that only one layer's are in memory at a time."""
+    if torch.compiler.is_dynamo_compiling() or not is_a(module, *_SPLIT_EXPERTS):
+        return
+    fused = parent._modules.get(name)
+    if offloaded := [
+        weight for weight in (() if fused is None else fused.parameters()) if isinstance(weight, LazyWeight)
+    ]:
+        for weight in module.parameters():
+            if weight.ndim == 2:
+                become(weight, _beside(offloaded[0], weight))
 
 
 def _send(original: Callable[..., Any], value: Any, **destination: Any) -> Any:

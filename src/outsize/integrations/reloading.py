@@ -13,7 +13,10 @@ def require_same_modules(model: Any) -> None:
     for kind in {type(module).__name__ for module in model.modules()} & MODULES_TO_PATCH_FOR_QUANTIZATION.keys():
         patch: Any = MODULES_TO_PATCH_FOR_QUANTIZATION[kind]
         if "compressed-tensors" in patch["quantization_methods"]:
-            raise _unloadable(model, f"It puts other modules, with other weights, in the place of {kind}.")
+            raise OutsizeError(
+                f"This format needs linear layers in the place of {kind}, and outsize.quantize replaces no modules. "
+                "Pass the model to llm-compressor's oneshot, which does."
+            )
 
 
 def keeps_scales(model: Any) -> Callable[[str], bool]:
@@ -39,8 +42,7 @@ def require_convertible(model: Any, config: Any) -> None:
     try:
         get_model_conversion_mapping(model, hf_quantizer=quantizer)
     except ValueError as error:
-        raise _unloadable(model, "It cannot both decode a stored weight and split it.") from error
-
-
-def _unloadable(model: Any, reason: str) -> OutsizeError:
-    return OutsizeError(f"transformers could not load this {type(model).__name__} once it is quantized. {reason}")
+        raise OutsizeError(
+            f"transformers could not load this {type(model).__name__} once it is quantized. It cannot both decode a "
+            "stored weight and split it."
+        ) from error
