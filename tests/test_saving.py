@@ -212,7 +212,8 @@ def test_a_model_with_an_adapter_saves_the_adapter(tmp_path, way):
     else:
         model = peft.get_peft_model(model, config, adapter_name=way)
     outsize.save(model, tmp_path / "adapter")
-    assert names_in(tmp_path / "adapter") == {"adapter_config.json", "adapter_model.safetensors"}
+    by_transformers = {"generation_config.json"} if way == "add_adapter" else set()
+    assert names_in(tmp_path / "adapter") == {"adapter_config.json", "adapter_model.safetensors", *by_transformers}
     plain = peft.PeftModel.from_pretrained(plain, tmp_path / "adapter", autocast_adapter_dtype=way != "add_adapter")
     tokens = torch.tensor([[5, 6]])
     assert_same(model(tokens).logits, plain(tokens).logits)

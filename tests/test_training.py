@@ -100,6 +100,19 @@ def test_an_adapter_is_trained_saved_merged_and_saved_again(tmp_path, cpu, name,
     assert len(offloaded(merged)) > 20
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(("apart", "tied"), [(["lm_head"], False), (None, True)])
+def test_a_head_that_was_trained_apart_is_not_tied_again_after_the_merge(tmp_path, cpu, apart, tied):
+    results = []
+    for net in adapted(pair(tmp_path, cpu, {"device_map": "disk"}), modules_to_save=apart):
+        train(net, torch.arange(8, device=cpu.device)[None], steps=1)
+        merged = net.merge_and_unload()
+        assert merged.config.tie_word_embeddings == tied
+        merged.resize_token_embeddings(500)
+        results.append(merged.state_dict())
+    assert_same(results[1], results[0])
+
+
 @pytest.fixture
 def adapter(tmp_path, cpu):
     """The folder of an adapter, and the plain model with it."""
@@ -270,13 +283,13 @@ def test_a_table_too_large_to_cast_is_averaged_in_tiles(tmp_path, cpu, is_singul
     torch.testing.assert_close(dict(model.state_dict()), dict(plain.state_dict()), rtol=2**-7, atol=1e-9)
 
 
-@pytest.mark.parametrize("size", [{"new_num_tokens": 199_000}, {"pad_to_multiple_of": 128}], ids=str)
-def test_resizing_beyond_the_budget_is_refused_and_changes_nothing(tmp_path, cpu, size):
+@pytest.mark.parametrize(("part", "size"), [("", {"new_num_tokens": 199_000}), ("model", {"pad_to_multiple_of": 128})])
+def test_resizing_beyond_the_budget_is_refused_and_changes_nothing(tmp_path, cpu, part, size):
     plain, model = with_a_large_table(tmp_path, cpu, 35_000_000)
     if cpu.is_gpu:
         pytest.skip("a GPU's first call may take more than this table")
     with pytest.raises(outsize.BudgetError, match="resizing the embeddings needs about"):
-        model.resize_token_embeddings(**size)
+        model.get_submodule(part).resize_token_embeddings(**size)
     assert model.config.vocab_size == 200_000
     assert_same(model.state_dict(), plain.state_dict())
 

@@ -35,7 +35,7 @@ def of_module(model: nn.Module) -> Contents:
     """Tied weights are stored under their first name."""
     state = _checked(model.state_dict())
     first_names: dict[Hashable, str] = {}
-    own = {name: tensor for name, tensor in state.items() if first_names.setdefault(_identity(tensor), name) == name}
+    own = {name: tensor for name, tensor in state.items() if first_names.setdefault(identity(tensor), name) == name}
     return Contents(Naming("model"), _views(own))
 
 
@@ -73,7 +73,7 @@ def _of_adapter(model: Any, arguments: Mapping[str, Any]) -> Contents:
     prefix = "base_model.model." if arguments["save_peft_format"] else ""
     state = _checked(model.get_adapter_state_dict(state_dict=arguments["state_dict"]))
     tensors = {prefix + name: view for name, view in _views(state).items()}
-    return Contents(Naming("adapter_model"), tensors, model.peft_config[active].save_pretrained)
+    return Contents(Naming("adapter_model"), tensors, partial(_write_settings, model, model.peft_config[active]))
 
 
 def _write_config(model: Any, folder: Path) -> None:
@@ -83,6 +83,10 @@ def _write_config(model: Any, folder: Path) -> None:
     config.dtype, config.architectures = model.dtype, [type(model).__name__]
     if model._auto_class is not None:
         custom_object_save(model, folder, config=config)
+    _write_settings(model, config, folder)
+
+
+def _write_settings(model: Any, config: Any, folder: Path) -> None:
     config.save_pretrained(folder)
     if model.can_generate():
         model.generation_config.save_pretrained(folder)
@@ -93,16 +97,12 @@ def _without_ties(model: Any, state: State) -> State:
     ties = model.get_expanded_tied_weights_keys(all_submodels=True)
     state = dict(state)
     for target, source in ties.items():
-        if (
-            target != source
-            and {target, source} <= state.keys()
-            and _identity(state[target]) == _identity(state[source])
-        ):
+        if target != source and {target, source} <= state.keys() and identity(state[target]) == identity(state[source]):
             del state[target]
     return state
 
 
-def _identity(tensor: torch.Tensor) -> Hashable:
+def identity(tensor: torch.Tensor) -> Hashable:
     """Equal for the names of one weight, though `state_dict` gives each a tensor of its own."""
     if isinstance(tensor, Storageless):
         return id(tensor._backing), Layout.of(tensor), tensor.dtype

@@ -4,6 +4,7 @@ from torch import nn
 
 from outsize.accelerator import torch_device
 from outsize.integrations.llm_compressor import expect_llm_compressor
+from outsize.integrations.merging import expect_peft
 from outsize.integrations.resizing import watch_resizing
 from outsize.integrations.saving import take_over_save_pretrained
 from outsize.planning.plan import Plan
@@ -30,9 +31,10 @@ def mark(model: nn.Module, plan: Plan) -> None:
     Its values are only devices that compute: on "cpu" or "disk" as text, peft would offload the model once more.
     """
     take_over_save_pretrained()
+    watch_resizing(model)
+    expect_peft()
     if hasattr(model, "_no_split_modules"):
         expect_llm_compressor()
-        watch_resizing()
         devices = {assignment.device: assignment.weight.names[0] for assignment in reversed(plan.assignments)}
         home = plan.assignments[0].device
         others = {name: torch_device(device) for device, name in devices.items() if device != home}

@@ -1,34 +1,45 @@
 """Keeps `resize_token_embeddings` inside the budget. transformers does it in whole copies."""
 
 import sys
+import weakref
 from collections.abc import Callable
 from functools import wraps
 from inspect import signature
 from typing import Any
 
 import torch
+from torch import nn
 
 from outsize.accelerator import device_key
 from outsize.planning.budget import MiB
 from outsize.runtime.hooks import runtime_watching
+from outsize.runtime.runtime import Runtime
 
 _TILE_ELEMENTS = MiB
 # The covariance is scaled, checked and factored, each time into a new matrix.
 _COVARIANCES = 6
 _SPREAD = 1e-9  # of new rows around the mean, as transformers has it
+_placed: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 
 
-def watch_resizing() -> None:
+def watch_resizing(model: nn.Module) -> None:
+    """Of this model, and of any transformers model inside it."""
+    _placed.add(model)
     base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
     if base is not None and not hasattr(base.resize_token_embeddings, "_outsize"):
         base.resize_token_embeddings = _within_budget(base.resize_token_embeddings)
         base._init_added_embeddings_weights_with_mean = _tiled_if_large(base._init_added_embeddings_weights_with_mean)
 
 
+def _runtime_around(part: nn.Module) -> Runtime | None:
+    wholes = (model for model in list(_placed) if any(module is part for module in model.modules()))
+    return next(filter(None, map(runtime_watching, wholes)), None)
+
+
 def _within_budget(resize: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(resize)
     def resize_token_embeddings(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if runtime := runtime_watching(self):
+        if runtime := _runtime_around(self):
             arguments = signature(resize).bind(self, *args, **kwargs).arguments
             table, multiple = self.get_input_embeddings().weight, arguments.get("pad_to_multiple_of") or 1
             rows = -(-(arguments.get("new_num_tokens") or len(table)) // multiple) * multiple
@@ -60,7 +71,7 @@ def _statistics_bytes(table: torch.Tensor, added: int) -> int:
 def _tiled_if_large(initialize: Callable[..., None]) -> Callable[..., None]:
     @wraps(initialize)
     def initialize_added_rows(self: Any, old: Any, new: Any, old_rows: int, added: int) -> None:
-        table, runtime = old.weight, runtime_watching(self)
+        table, runtime = old.weight, _runtime_around(self)
         whole = new.weight.nbytes + 8 * table.numel() + _statistics_bytes(table, added)  # with two copies in float32
         if runtime and runtime.set_aside(device_key(table.device), whole):
             new.weight.data[-added:] = _rows_like(table.data, added)
