@@ -1,7 +1,9 @@
 """An ordinary tensor can share an offloaded weight's memory, which is held no longer than it must be."""
 
 import copy
+import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from hypothesis import strategies as st
 from models import WIDTH, Block, Net, assert_same, offloaded, twins
 from processes import in_group
 from safetensors.torch import load_file
+from test_faults import full_disk
 from torch import nn
 
 import outsize
@@ -117,7 +120,55 @@ def test_any_order_of_ties_and_edits_gives_the_plain_weights(tmp_path_factory, t
     check()
 
 
+class Caching(nn.Linear):
+    """Keeps a view of its weight from the first call on, as the wrapper of a kernel may."""
+
+    def forward(self, x):
+        if "views" not in vars(self):
+            self.views = [self.weight.data.T]
+        self.views[0][0] += 1
+        return x @ self.views[0] + super().forward(x)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_a_view_that_a_preloaded_module_keeps_stays_a_view(tmp_path, target, mode):
+    if target.kind == "sim":
+        pytest.skip("the simulated device has no set_")
+    nets = twins(lambda: Caching(WIDTH, WIDTH), tmp_path, target, device_map="disk", preload=[Caching])
+    x, seen = target.randn(2, WIDTH), ([], [])
+    for net, results in zip(nets, seen, strict=True):
+        with mode():
+            for _ in range(3):
+                results.append(net(x))
+                results += torch.autograd.grad(results[-1].sum(), net.weight) if torch.is_grad_enabled() else []
+                net.weight.data.mul_(2)
+        memory = weakref.ref(net.views.pop().untyped_storage())
+        results += net.state_dict().values()
+    assert_same(*seen)
+    assert memory() is None
+
+
+def test_threads_that_edit_different_rows_undo_nothing(tmp_path, target):
+    nets = twins(Block, tmp_path, target, device_map="disk")
+    for net in nets:
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(torch.neg_, net.up.weight.data[:40]))
+    assert_same(*(net.state_dict() for net in nets))
+
+
+def test_an_edit_that_a_full_disk_cannot_take_is_loud_and_kept(tmp_path, target):
+    nets = plain, model = twins(Block, tmp_path, target, device_map="disk", offload_dir=tmp_path / "offload")
+    for net in nets:
+        assigned(net.up.weight, net.up.weight.data * 2).add_(1)
+    x = target.randn(2, WIDTH)
+    with pytest.raises(outsize.CheckpointError, match=r"Cannot offload 'up\.weight'"), full_disk(0):
+        model(x)
+    assert_same((model(x), model.state_dict()), (plain(x), plain.state_dict()))
+
+
 def test_collectives_read_and_write_offloaded_weights(tmp_path):
+    functional = torch.ops._c10d_functional
+
     def work(rank):
         torch.manual_seed(rank.number)
         plain = Net(depth=2)
@@ -129,6 +180,8 @@ def test_collectives_read_and_write_offloaded_weights(tmp_path):
                 pending.wait()
             for pending in [dist.irecv(second[2][:100], other), dist.isend(second[2][100:200], other)]:
                 pending.wait()
+            time.sleep(0.1 * rank.number)  # so the first rank's has not ended when it returns
+            functional.wait_tensor(functional.all_reduce_(second[4], "sum", dist.group.WORLD.group_name))
         tokens = torch.randint(500, (2, 3))
         assert_same((model(tokens), model.state_dict()), (plain(tokens), plain.state_dict()))
 

@@ -5,6 +5,7 @@ import datetime
 import gc
 import os
 import re
+import shutil
 import subprocess
 import sys
 import time
@@ -193,6 +194,28 @@ def test_an_edit_is_refused_until_the_rank_that_runs_the_module_has_made_it(llam
         model.model.layers[0].mlp.up_proj.weight.add_(1 + rank.number)
         with pytest.warns(UserWarning, match="Rank 0 runs its own .*up_proj.weight', which differs from rank 1's"):
             model(tokens)
+
+    in_group(2, tmp_path, work)
+
+
+def test_edits_are_followed_through_a_cast_and_a_save_over_the_checkpoint(llama, tmp_path):
+    tokens, folder = torch.tensor([[5, 6]]), shutil.copytree(llama, tmp_path / "llama")
+
+    @torch.no_grad()
+    def work(rank):
+        warnings.filterwarnings("error", "Rank")
+        plain, model = plain_llama(folder).to(torch.bfloat16), staged(folder).to(torch.bfloat16)
+        model(tokens)
+        weight = model.model.layers[0].mlp.up_proj.weight
+        rank.number == 1 and weight.neg_()
+        with pytest.raises(outsize.RankError, match="Rank 1 has edited"):
+            model(tokens)
+        if rank.number == 0:
+            weight.neg_()
+            model.save_pretrained(folder)
+        rank.meet()
+        plain.model.layers[0].mlp.up_proj.weight.neg_()
+        assert_same(model(tokens).logits, plain(tokens).logits)
 
     in_group(2, tmp_path, work)
 

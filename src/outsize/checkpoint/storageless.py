@@ -16,10 +16,12 @@ from outsize.uncompiled import uncompiled
 aten = torch.ops.aten
 _TRANSPOSE = aten.t.default
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_GPUS = (torch._C.DispatchKey.CUDA, torch._C.DispatchKey.XPU, torch._C.DispatchKey.PrivateUse1)
 _RUNNING_STATISTICS = ("running_mean", "running_var")  # normalisation writes to these, and its schemas do not say so
 _UNDECLARED_VIEWS = ("_unsafe_view", "unsafe_split")
 _MORE_THAN_A_LAYOUT = ("_conj", "_neg_view", "_nested_view")
 WHOLE_PRODUCTS = frozenset((aten.linear.default, aten.matmul.default))  # faster in one dispatch, and never views
+_RECURRENT = ("gru", "lstm", "rnn_tanh", "rnn_relu")  # their parts would read a weight again at each step
 _OWN_ATTRIBUTES = ("_backing", "_layout", "_is_param", "_plain_class")
 
 
@@ -96,9 +98,9 @@ def kind_of(op: OpOverload) -> Kind:
     name = op._opname
     if op._schema.is_mutable or ("backward" not in name and _RUNNING_STATISTICS[0] in str(op._schema)):
         return Kind.WRITE
-    if op.namespace != "aten" or name.startswith(_MORE_THAN_A_LAYOUT) or op in WHOLE_PRODUCTS:
+    if op.namespace != "aten" or name.startswith(_MORE_THAN_A_LAYOUT) or op in WHOLE_PRODUCTS or name in _RECURRENT:
         return Kind.READ
-    if _is_composite(op):
+    if _is_composite(op) and not any(map(op.has_kernel_for_dispatch_key, _GPUS)):  # a fused one rounds differently
         return Kind.COMPOSITE
     if op.is_view or name.startswith(_UNDECLARED_VIEWS):
         return Kind.VIEW

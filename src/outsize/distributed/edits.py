@@ -12,7 +12,7 @@ from torch import nn
 from outsize.checkpoint.source import BUFFERED, FileRange, View, join
 from outsize.checkpoint.storageless import stretch_of
 from outsize.distributed.team import Team
-from outsize.errors import RankError
+from outsize.errors import CheckpointError, RankError
 from outsize.planning.budget import MiB
 from outsize.planning.inventory import child_name, own_tensors
 from outsize.runtime.contents import view_of
@@ -43,7 +43,7 @@ class Watch:
         now, absent = self._look(module), _Seen(None, _ABSENT)
         pairs = ((name, self._seen.get(name, absent), now.get(name, absent)) for name in self._seen | now)
         summaries = {
-            name: (_summary(old.contents), _summary(new.contents)) for name, old, new in pairs if old.trace != new.trace
+            name: (_former(old.contents), _summary(new.contents)) for name, old, new in pairs if old.trace != new.trace
         }
         edits = {name: pair for name, pair in summaries.items() if pair[0] != pair[1]}
         if not edits:
@@ -79,7 +79,8 @@ class Watch:
         seen = {}
         for name, item in self._walk(module, self._name):
             trace, earlier = _trace(item), self._seen.get(name)
-            seen[name] = earlier if earlier and earlier.trace == trace else _Seen(trace, _contents(item))
+            is_known = earlier and earlier.trace == trace and isinstance(earlier.contents, str)  # a recipe may be cast
+            seen[name] = earlier if earlier and is_known else _Seen(trace, _contents(item))
         return seen
 
     def _walk(self, module: nn.Module, name: str) -> Iterator[tuple[str, nn.Module | torch.Tensor]]:
@@ -108,6 +109,13 @@ def _contents(item: nn.Module | torch.Tensor | None) -> View | str:
     if not isinstance(item, torch.Tensor):
         return _ABSENT if item is None else type(item).__qualname__
     return recipe_of(item) or _summary(view_of(item))
+
+
+def _former(contents: View | str) -> str:
+    try:
+        return _summary(contents)
+    except CheckpointError:  # another rank has saved over the checkpoint since
+        return "unknown"
 
 
 def _summary(contents: View | str) -> str:

@@ -19,10 +19,14 @@ _KEEP_AN_ARGUMENT = ("set_", "_sparse_coo_tensor_with_dims_and_tensors", "sparse
 _BYTES_FOR_A_LOOK = 64 * 1024  # reading so many takes much longer than checking one alias
 
 
+def is_collective(op: OpOverload) -> bool:
+    """It goes on reading and writing after it has returned, whatever it declares."""
+    return "c10d" in op.namespace
+
+
 @cache
 def makes_alias(op: OpOverload) -> bool:
-    """Collectives declare nothing, and go on reading and writing after they have returned."""
-    return op.is_view or "c10d" in op.namespace or (op.namespace == "aten" and op._opname in _KEEP_AN_ARGUMENT)
+    return op.is_view or is_collective(op) or (op.namespace == "aten" and op._opname in _KEEP_AN_ARGUMENT)
 
 
 class Aliases:

@@ -1,6 +1,7 @@
 """Changes offloaded weights. The checkpoint is never touched: the new value goes to the offload folder or the host."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -31,11 +32,21 @@ def write(call: Call, written: Sequence[Storageless]) -> Any:
         _require_editable(backing, call)
     if call.op._opname.startswith("_foreach_"):  # these count their writes in the kernel, which sees only copies
         torch.autograd.graph.increment_version(written)
-    if len(written) == 1 and backings[0].alias is None and _needs_tiles(call, target := written[0]):
-        backing = target._backing
+    target, backing = written[0], backings[0]
+    with _alone(tensor._backing for tensor in call.tensors() if type(tensor) is type(target)):
+        if len(written) > 1 or backing.alias is not None or not _needs_tiles(call, target):
+            return _write_whole(call, backings)
         backing.streamer.replace(backing.weight, backing.spill.write_pieces(backing.weight.name, _edited(call, target)))
         return target if call.op._schema.returns else None
-    return _write_whole(call, backings)
+
+
+@contextmanager
+def _alone(backings: Iterable[Any]) -> Iterator[None]:
+    """An edit replaces the whole weight, so it would undo what another thread did meanwhile to any part of it."""
+    with ExitStack() as locks:
+        for streamer in sorted({backing.streamer for backing in backings}, key=id):  # two models may copy each other
+            locks.enter_context(streamer.lock)
+        yield
 
 
 def _arguments_for(call: Call, index: int) -> Iterator[Any]:

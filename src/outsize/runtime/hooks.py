@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from outsize.checkpoint.storageless import user_attributes
+from outsize.checkpoint.layout import Layout
+from outsize.checkpoint.storageless import stretch_of, user_attributes
 from outsize.planning.inventory import own_tensors
+from outsize.runtime.kept_views import find_kept
 from outsize.runtime.lazy import LazyWeight
 from outsize.runtime.recurrent import settle_recurrent
 from outsize.runtime.runtime import Runtime
@@ -102,6 +104,27 @@ class _Preloaded(nn.Parameter):
         self._is_assigned = True
 
 
+def _preloaded(lazy: LazyWeight) -> torch.Tensor:
+    real = lazy.clone()
+    if lazy._backing.alias is not None:  # see Note [Aliases]
+        with torch.no_grad():
+            real.set_(lazy.materialize())  # type: ignore[call-overload]
+    real.__class__ = _Preloaded
+    return real
+
+
+def _write_back(lazy: LazyWeight, real: _Preloaded, *, is_kept: bool) -> None:
+    """If the module has kept a view of the copy, as a kernel's cache may, the copy stays the weight's memory."""
+    if real._is_assigned:
+        lazy.data = real.detach()
+        return
+    if real._version:
+        lazy.data.copy_(real.detach())
+    backing = lazy._backing
+    if is_kept and backing.alias is None and (Layout.of(real), real.nbytes) == (lazy._layout, backing.nbytes):
+        backing.share(stretch_of(real)[0].view(backing.weight.source.dtype))
+
+
 class PreloadHook(Hook):
     """Puts real copies in place of a module's lazy weights while any thread is in its forward."""
 
@@ -122,8 +145,7 @@ class PreloadHook(Hook):
                 for name, lazy in own_tensors(owner):
                     if isinstance(lazy, LazyWeight):
                         if id(lazy) not in copies:
-                            copies[id(lazy)] = lazy.clone()
-                            copies[id(lazy)].__class__ = _Preloaded
+                            copies[id(lazy)] = _preloaded(lazy)
                         table: dict[str, Any] = owner._parameters if name in owner._parameters else owner._buffers
                         self._replaced.append((table, name, lazy, copies[id(lazy)]))
                         table[name] = copies[id(lazy)]
@@ -142,8 +164,6 @@ class PreloadHook(Hook):
                     table[name] = lazy
             for owner in module.modules():
                 settle_recurrent(owner)
+        kept = find_kept(module, (real for *_, real in replaced))
         for _, _, lazy, real in replaced:
-            if real._is_assigned:
-                lazy.data = real.detach()
-            elif real._version:
-                lazy.data.copy_(real.detach())
+            _write_back(lazy, real, is_kept=id(real) in kept)

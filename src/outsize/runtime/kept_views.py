@@ -1,6 +1,6 @@
 """Views of weights that a model keeps in its attributes. They would go on showing the memory that a weight has left."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -36,8 +36,7 @@ class KeptView(NamedTuple):
 
 
 def find_kept_views(model: nn.Module, weights: Sequence[torch.Tensor]) -> list[KeptView]:
-    attributes = (vars(module)[name] for module in model.modules() for name in vars(module).keys() - _TORCHS_OWN)
-    kept = list(reachable_tensors(attributes))
+    kept = _in_attributes(model)
     sharing: dict[int, list[torch.Tensor]] = {}
     for weight in weights if kept else ():
         if weight.layout == torch.strided:
@@ -48,6 +47,18 @@ def find_kept_views(model: nn.Module, weights: Sequence[torch.Tensor]) -> list[K
         if not any(tensor is weight for weight in candidates):
             views += [view for weight in candidates if (view := _view_of(weight, tensor))][:1]
     return views
+
+
+def find_kept(model: nn.Module, tensors: Iterable[torch.Tensor]) -> set[int]:
+    """The `id` of each tensor whose memory the model holds on to."""
+    held = (*_in_attributes(model), *model.parameters(), *model.buffers())
+    storages = set(map(_storage_of, filter(torch._C._has_storage, held)))  # those of `torch.func` have none
+    return {id(tensor) for tensor in filter(torch._C._has_storage, tensors) if _storage_of(tensor) in storages}
+
+
+def _in_attributes(model: nn.Module) -> list[torch.Tensor]:
+    attributes = (vars(module)[name] for module in model.modules() for name in vars(module).keys() - _TORCHS_OWN)
+    return list(reachable_tensors(attributes))
 
 
 def _view_of(weight: torch.Tensor, tensor: torch.Tensor) -> KeptView | None:

@@ -14,7 +14,7 @@ from outsize.checkpoint.spill import Spill
 from outsize.checkpoint.storageless import WHOLE_PRODUCTS, Call, Kind, Storageless, aten, become, stretch_of
 from outsize.errors import OutsizeError
 from outsize.runtime import compiled, edits, experts, products, rows, tiles
-from outsize.runtime.aliases import makes_alias
+from outsize.runtime.aliases import is_collective, makes_alias
 from outsize.runtime.prefetch import Offloaded
 from outsize.runtime.streamer import Streamer
 from outsize.transfer.loader import pinned_copy
@@ -113,7 +113,7 @@ class LazyWeight(Storageless):
         if (streamer := self._backing.streamer).aliases:
             with streamer.lock:
                 streamer.aliases.release_now_and_then(self._backing.nbytes)
-        if written:
+        if written and not is_collective(call.op):
             return edits.write(call, written)
         is_kept = makes_alias(call.op)
         if shared := {id(lazy): lazy._shared() for lazy in ours if is_kept or lazy._backing.alias is not None}:
