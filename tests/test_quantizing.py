@@ -274,7 +274,8 @@ def small(model_type, folder):
     if model_type not in MODEL_TYPES:
         pytest.skip("this transformers lacks the architecture")
     plain, inputs = save_small(model_type, folder)
-    return type(plain), inputs, outsize.from_pretrained(folder, device_map="disk")
+    # transformers 5.17 decodes experts to bfloat16, whatever the model's type.
+    return type(plain), inputs, outsize.from_pretrained(folder, device_map="disk", dtype=torch.bfloat16)
 
 
 @pytest.mark.filterwarnings("ignore:.*stay unquantized")

@@ -10,8 +10,9 @@ import torch
 from torch import nn
 
 from outsize.checkpoint.folder import Checkpoint
+from outsize.checkpoint.layout import Layout
 from outsize.checkpoint.matching import with_nearest
-from outsize.checkpoint.source import BUFFERED, View
+from outsize.checkpoint.source import BUFFERED, View, join
 from outsize.checkpoint.spill import Spill
 from outsize.checkpoint.storageless import Storageless
 from outsize.errors import OutsizeError
@@ -135,7 +136,7 @@ def _warn_of(unstorable: Weights) -> None:
 
 def _stored_layers(model: nn.Module, name: str, weight: torch.Tensor) -> list[str]:
     """The linear layers that a checkpoint has for this weight, if their rows are its rows. Experts make several."""
-    for width in (weight.shape[-1], 1):  # the weight, and its scales
+    for width in (weight.shape[-1], 2):  # the second shows where columns go, also if the weight is square
         stored = as_originally_stored(model, {name: View.zeros((*weight.shape[:-1], width), weight.dtype)})
         if not all(key.endswith(".weight") and view.layout.shape[1:] == (width,) for key, view in stored.items()):
             return []
@@ -154,7 +155,10 @@ def _encode(model: nn.Module, weights: Weights, scheme: Scheme) -> tuple[Checkpo
 
 def _as_stored(model: nn.Module, codes: Checkpoint, scales: Checkpoint) -> Checkpoint:
     """Scales go through the same renaming and splitting as their weights."""
-    stored_scales = {f"{key}_scale": view for key, view in as_originally_stored(model, scales).items()}
+    stored_scales = {
+        f"{key}_scale": View(join([view], 0), Layout.contiguous((view.layout.numel, 1)))  # transformers 5.17 squeezes
+        for key, view in as_originally_stored(model, scales).items()
+    }
     return as_originally_stored(model, codes) | stored_scales
 
 

@@ -83,6 +83,8 @@ def remember_encoding(model: Any, checkpoint: Checkpoint) -> None:
         for name, weight in model.named_parameters()
         if weight.is_floating_point() and weight.itemsize > 1 and _is_encoded(weight)
     }
+    if quantizer is None or (decoded and not getattr(quantizer, "use_fp8_kernel", False)):
+        model._weight_conversions = None  # they decode too, which a save must not reverse; the architecture's own apply
     if quantizer is None or not decoded:  # transformers has made a dense model of it, or decoded nothing
         return
     layers = set(map(owner_of, _entries_behind(decoded, checkpoint)))
@@ -93,8 +95,6 @@ def remember_encoding(model: Any, checkpoint: Checkpoint) -> None:
     }
     Encoding(decoded, stored, linears_in(model)).attach(model)
     take_over_save_pretrained()
-    if not getattr(quantizer, "use_fp8_kernel", False):
-        model._weight_conversions = None  # they decode too, which cannot be reversed; the architecture's own then apply
 
 
 def _entries_behind(weights: Checkpoint, checkpoint: Checkpoint) -> Iterator[str]:
