@@ -25,6 +25,8 @@ TASKS: dict[str, tuple[str, Cache]] = {
     "quantize": ("quantize", "cold"),
 }
 THREADS, CHUNK = 4, 16 << 20
+# A virtual disk writes faster just after a deletion. That would favour the copies, which start without importing torch.
+REST_SECONDS = 6
 
 
 def direct_copy(source: Path, target: Path) -> None:
@@ -95,6 +97,7 @@ def copy(job: Job, task: str, scratch: Path) -> Iterator[Result]:
 
 def prepare_cache(job: Job) -> None:
     os.sync()  # The last turn's deletions would otherwise be written during this one.
+    time.sleep(REST_SECONDS)
     (pagecache.fill if job.cache == "warm" else pagecache.evict)(pagecache.weight_files(job.folder))
 
 
