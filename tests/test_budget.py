@@ -2,6 +2,7 @@
 
 import gc
 import json
+import os
 import re
 import subprocess
 import sys
@@ -218,6 +219,14 @@ def test_a_process_stays_inside_the_budget(large_file, budget, dtype, rows, cold
     evict(large_file) if cold else large_file.read_bytes()
     command = [sys.executable, "-c", MEASURE, large_file, json.dumps([budget, dtype, rows])]
     assert int(subprocess.check_output(command)) <= budget * 1.05 + 64 * MB
+
+
+def test_inputs_of_many_lengths_stay_inside_the_budget(large_file):
+    """In 16 bits torch generates a kernel for each."""
+    script = MEASURE.replace("(1, 1, rows, 1)", "range(1, rows)").replace("model(torch.ones", "model[0](torch.ones")
+    command = [sys.executable, "-c", script, large_file, json.dumps([120 * MB, "bfloat16", 300])]
+    variables = {name: value for name, value in os.environ.items() if not name.endswith("_CACHE_CAPACITY")}
+    assert int(subprocess.check_output(command, env=variables)) <= 120 * MB * 1.05 + 64 * MB
 
 
 def frozen(tmp_path, target, limits, build=deep):

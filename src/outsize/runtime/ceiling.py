@@ -16,7 +16,7 @@ from outsize.planning.plan import Plan
 from outsize.planning.sizes import format_size
 from outsize.runtime.compiled import is_inside_graph
 from outsize.runtime.draft import Draft
-from outsize.runtime.meter import graphs_compiled, release_cached, stranded_bytes, used_bytes
+from outsize.runtime.meter import graphs_compiled, limit_kernel_cache, release_cached, stranded_bytes, used_bytes
 from outsize.runtime.residents import Residents
 from outsize.runtime.streamer import Streamer
 
@@ -59,6 +59,9 @@ class Ceiling:
         self._draft = draft
         self._cache = streamer.caches[device]
         self._noise = _NOISE["cpu" if device == "cpu" else "gpu"]
+        self._most_left_behind = self._noise + plan.budget.limits[device] // 8
+        if device == "cpu":
+            limit_kernel_cache(self._most_left_behind - self._noise)
         self._reserve = plan.budget.limits[device] - plan.committed(device)
         release_cached(device)
         self._stranded_by_program = stranded_bytes(device)
@@ -189,8 +192,8 @@ class Ceiling:
         self._attribute(unclaimed, 0 if self._programs is None else unclaimed - self._programs - gained_between_calls)
 
     def _attribute(self, unclaimed: int, gained_in_calls: int) -> None:
-        before, most = self._leftovers, self._noise + self._plan.budget.limits[self._device] // 8
-        self._left_behind = min(max(self._left_behind + gained_in_calls, 0), most)
+        before = self._leftovers
+        self._left_behind = min(max(self._left_behind + gained_in_calls, 0), self._most_left_behind)
         self._kept += self._leftovers - before
         self._programs = unclaimed - (self._leftovers - before)
 

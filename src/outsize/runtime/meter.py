@@ -1,5 +1,6 @@
 """Measures the memory that the process holds on a device."""
 
+import os
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,6 +12,9 @@ from outsize.accelerator import Device
 from outsize.checkpoint.storageless import Storageless
 from outsize.runtime.reachable import reachable_tensors
 from outsize.transfer.memory import return_free_pages
+
+_KERNEL_BYTES = 640 * 1024  # what oneDNN keeps for one shape of a 16-bit matrix product
+_FEWEST_KERNELS, _KERNELS_BY_DEFAULT = 32, 1024
 
 
 def used_bytes(device: Device) -> int:
@@ -35,6 +39,13 @@ def release_cached(device: Device) -> None:
         return_free_pages()
     else:
         accelerator.backend().empty_cache()
+
+
+def limit_kernel_cache(nbytes: int) -> None:
+    """Nothing empties the CPU's caches of generated kernels, and only these variables, read at first use, size them."""
+    if (capacity := max(nbytes // _KERNEL_BYTES, _FEWEST_KERNELS)) < _KERNELS_BY_DEFAULT:
+        for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+            os.environ.setdefault(name, str(capacity))
 
 
 def carried_bytes(arguments: Iterable[Any]) -> dict[torch.device, int]:
