@@ -6,6 +6,7 @@ A part runs by default, and all of it with OUTSIZE_SWEEP=all.
 import copy
 import os
 import warnings
+from contextlib import contextmanager
 from itertools import islice
 
 import pytest
@@ -35,6 +36,12 @@ def depends_on_values_alone(op):
 def offload(tensor):
     holder = nn.ParameterList([nn.Parameter(tensor.clone(), requires_grad=False)])
     return outsize.dispatch(holder, device_map="disk", max_memory={"cpu": "1GB"})[0]
+
+
+@contextmanager
+def autocast():
+    with torch.no_grad(), torch.autocast("cpu"):
+        yield
 
 
 def outcome(function, arguments, mode):
@@ -87,7 +94,7 @@ def test_operators(op):
         pytest.skip("no sample has a dense tensor")
 
 
-@pytest.mark.parametrize("info", module_db[:: 1 if EVERYTHING else 2], ids=lambda info: info.name)
+@pytest.mark.parametrize("info", module_db, ids=lambda info: info.name)
 def test_modules(info):
     compared = 0
     for training in (False, True):
@@ -99,7 +106,7 @@ def test_modules(info):
             arguments = sample.forward_input.args, sample.forward_input.kwargs
             outcome(plain, copied(arguments), torch.no_grad)  # gives lazily built modules their shapes
             model = outsize.dispatch(copy.deepcopy(plain), device_map="disk", max_memory={"cpu": "1GB"})
-            for mode in (*MODES, torch.enable_grad):
+            for mode in (*MODES, torch.enable_grad, autocast):
                 actual, expected = (outcome(net, copied(arguments), mode) for net in (model, plain))
                 torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
                 compared += 1

@@ -22,6 +22,8 @@ _UNDECLARED_VIEWS = ("_unsafe_view", "unsafe_split")
 _MORE_THAN_A_LAYOUT = ("_conj", "_neg_view", "_nested_view")
 WHOLE_PRODUCTS = frozenset((aten.linear.default, aten.matmul.default))  # faster in one dispatch, and never views
 _RECURRENT = ("gru", "lstm", "rnn_tanh", "rnn_relu")  # their parts would read a weight again at each step
+# The CPU's autocast has no rule for these, and so casts for the products inside them.
+_CAST_INSIDE = frozenset((aten._transformer_encoder_layer_fwd.default, aten._trilinear.default))
 _OWN_ATTRIBUTES = ("_backing", "_layout", "_is_param", "_plain_class")
 
 
@@ -53,6 +55,9 @@ class Call(NamedTuple):
 
     def run(self, replace: Callable[[Any], Any]) -> Any:
         op, args, kwargs = self.replacing(replace)
+        if op in _CAST_INSIDE:
+            with _callers_autocast():
+                return op(*args, **kwargs)
         if not _is_composite(op):
             return op(*args, **kwargs)
         with torch.overrides.enable_reentrant_dispatch():  # as in `decompose`
@@ -69,6 +74,13 @@ class Call(NamedTuple):
         # Its parts need what torch turns off during a dispatch: conjugate views, and views that inherit requires_grad.
         with torch.overrides.enable_reentrant_dispatch():
             return self.op._op_dk(_COMPOSITE, *self.args, **self.kwargs)
+
+
+def _callers_autocast() -> torch.autocast:
+    """torch turns it off during a dispatch."""
+    with torch.overrides.enable_reentrant_dispatch():
+        is_enabled = torch.is_autocast_enabled("cpu")
+    return torch.autocast("cpu", enabled=is_enabled, cache_enabled=False)
 
 
 def _tensors_in(values: Sequence[Any]) -> list[torch.Tensor]:
