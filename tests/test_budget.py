@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from models import assert_close, assert_same, evict, offloaded, save, twins
+from models import Target, assert_close, assert_same, evict, offloaded, save, twins
 from torch import nn
 
 import outsize
@@ -357,3 +357,23 @@ def test_graphs_that_backward_has_freed_cost_nothing(tmp_path, target, limits):
         losses[-1].backward()
         sizes.append(resident_bytes(model))
     assert sizes[-1] > sizes[1] - 30 * MB
+
+
+def test_training_borrows_from_the_ring_and_returns_it_for_a_large_weight(tmp_path, monkeypatch):
+    monkeypatch.setattr("outsize.planning.staging._BUSY_RING", MB)
+
+    def build():
+        layers = [nn.Sequential(nn.Linear(1024, 1024), nn.Tanh()) for _ in range(64)]
+        return nn.Sequential(*layers, nn.Linear(1024, 4000)).requires_grad_(False)
+
+    plain, model = twins(build, tmp_path, Target("cpu"), max_memory=100 * MB, reserve=10 * MB)
+    streamer, lent, heads = model.get_parameter(offloaded(model)[0])._backing.streamer, [], []
+    for layer in model[-2:]:
+        layer.register_forward_hook(lambda *_: lent.append(streamer.lent_bytes))
+    model[-1].register_forward_pre_hook(lambda head, _: heads.append(offloaded(head)))
+    x = torch.randn(240, 1024, requires_grad=True)
+    assert_same(*(torch.autograd.grad(net(x).sum(), x) for net in (plain, model)))
+    assert heads == [["weight"]] and lent[0] > 0 and lent[1] == 0
+    with torch.no_grad():
+        model(x[:1])
+    assert lent[2] == 0

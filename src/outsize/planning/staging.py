@@ -11,6 +11,7 @@ from outsize.planning.inventory import Role, Weight
 SLOT_PADDING = 3 * 4096
 # Slots in a ring. The host refills a disk's ring and may be late, so that one is deeper where the memory costs little.
 _DEPTH, _DISK_DEPTH = 4, 8
+_TRAINING_DEPTH = 3  # enough where computing takes longer than reading
 _FEWEST_REPEATS = 4
 # A disk or a link runs at full speed only with this much asked of it at once.
 _BUSY_RING = 32 * MiB
@@ -29,6 +30,11 @@ class Staging:
     @property
     def total(self) -> int:
         return self.ring + self.window + self.scratch + self.preload + self.cache
+
+    @property
+    def spare_depth(self) -> int:
+        """The part of the host's ring that training can do without. The window is as large as a usual weight."""
+        return max(self.ring - max(_TRAINING_DEPTH * (self.window + SLOT_PADDING), _BUSY_RING), 0) if self.window else 0
 
 
 @dataclass(frozen=True)

@@ -78,6 +78,7 @@ class Ceiling:
         self.peak = residents.nbytes + draft.planned_bytes[device]
 
     def begin_call(self, need: Need, carried: int, training: int) -> None:
+        self._streamer.widen()
         # What the last call really took is a better guide, if this one is no smaller.
         estimate = max(need.likely, self._growth) if need.tokens >= self._need.tokens else need.likely
         self._need, self._carried, self._estimate, self._growth = need, carried, estimate, 0
@@ -149,6 +150,8 @@ class Ceiling:
         # Training frees and allocates much between two measurements, so leftovers go before they reach the ceiling.
         margin = self._allowed // 8
         if graph and self._charged + likely + margin > self._threshold and self._charged > self._tidy + margin // 2:
+            if self._device == "cpu":  # released pages are slow to fault in again, so it pays to release them seldom
+                self._streamer.narrow()
             release_cached(self._device)
             self._tidy = self._measure()
 
@@ -167,6 +170,7 @@ class Ceiling:
     def _allowed(self) -> int:
         cache, residents = self._cache, self.residents
         vacated = cache.planned - cache.capacity + residents.planned_bytes - residents.nbytes
+        vacated += self._streamer.lent_bytes if self._device == "cpu" else 0
         return self._reserve + vacated + self._draft.vacated_bytes(self._device)
 
     @property

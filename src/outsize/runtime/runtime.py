@@ -51,7 +51,7 @@ class Runtime:
         self._draft = draft or Draft()
         self.tenants = tenants
         self.spill = spill
-        self._streamer = Streamer(plan.staging)
+        self._streamer = Streamer(plan.staging, _weakly(self.make_room))
         self.routing = Routing(tenants, self._streamer)
         self._mover = Mover(self._streamer, spill, _weakly(self.make_room))
         self._host_room = plan.budget.limits["cpu"] - plan.committed("cpu") - plan.reserve.get("cpu", 0)

@@ -17,13 +17,14 @@ from outsize.checkpoint.layout import Layout
 from outsize.checkpoint.source import BUFFERED, FileRange, Source
 from outsize.errors import CheckpointError
 from outsize.planning.experts import Expert
-from outsize.planning.staging import Staging
+from outsize.planning.staging import SLOT_PADDING, Staging
 from outsize.runtime.aliases import Aliases
 from outsize.runtime.banks import Banks, StreamedBank
 from outsize.runtime.expert_cache import ExpertCache
 from outsize.runtime.prefetch import Offloaded, Order, Prefetcher, Span
 from outsize.tracing import traced
 from outsize.transfer.cache_filler import fill_in_background
+from outsize.transfer.memory import return_free_pages
 from outsize.transfer.transfer import Traffic, Transfer
 
 T = TypeVar("T")
@@ -57,7 +58,7 @@ class Streamer:
     is fetched again.
     """
 
-    def __init__(self, staging: Mapping[Device, Staging]) -> None:
+    def __init__(self, staging: Mapping[Device, Staging], make_room: Callable[[Device, int, int], None]) -> None:
         self.lock = threading.RLock()
         _streamers.add(self)
         self.traffic = Traffic()
@@ -65,7 +66,9 @@ class Streamer:
         self.caches = {device: ExpertCache(device, sizes.cache) for device, sizes in staging.items()}
         self.banks = Banks()
         self.aliases = Aliases()
+        self.lent_bytes = 0  # of the host's ring, to a call
         self._staging = staging
+        self._make_room = make_room
         self._order = Order([])
         self._routes: dict[tuple[Offloaded, Layout, torch.dtype], Route] = {}
         self._to_cache: list[FileRange] = []
@@ -88,6 +91,18 @@ class Streamer:
                 cache.clear()
             if opened:
                 opened.close()
+
+    def narrow(self) -> None:
+        """Lends the host ring's spare depth to the call that is running."""
+        if self.lent_bytes < self._staging["cpu"].spare_depth:
+            self.close()
+            self.lent_bytes = self._staging["cpu"].spare_depth
+
+    def widen(self) -> None:
+        if self.lent_bytes:
+            self.close()
+            self.lent_bytes = 0
+            return_free_pages()
 
     def retire(self) -> None:
         self._to_cache = []
@@ -146,6 +161,9 @@ class Streamer:
             elements = self.read_now(span.weight.source.slice(span.start, span.stop), span.weight.device)
             return use(layout.over(elements.view(dtype)))
         with self.lock:
+            if self.lent_bytes and span.nbytes + SLOT_PADDING > self._staging["cpu"].ring - self.lent_bytes:
+                self._make_room("cpu", self.lent_bytes, self.lent_bytes)
+                self.widen()
             try:
                 transfer, prefetcher, _ = self._opened()
                 bank, cache = self.banks.of(span.weight), self.caches[span.weight.device]
@@ -248,7 +266,7 @@ class Streamer:
     def _opened(self) -> _Open:
         with self.lock:
             if self._open is None or not self._open.transfer.is_usable:
-                transfer = Transfer(self._staging, self.traffic)
+                transfer = Transfer(self._staging, self.traffic, self.lent_bytes)
                 self._open = _Open(transfer, Prefetcher(transfer, self._order), weakref.finalize(self, transfer.close))
             return self._open
 

@@ -49,7 +49,8 @@ class Fetch:
 class Transfer:
     """Not thread-safe. The rings are reused in the order in which fetches began, whichever is finished first."""
 
-    def __init__(self, staging: Mapping[Device, Staging], traffic: Traffic) -> None:
+    def __init__(self, staging: Mapping[Device, Staging], traffic: Traffic, lent_bytes: int = 0) -> None:
+        """The host's ring does without `lent_bytes`, and cannot bring what then no longer fits."""
         self.traffic = traffic
         self._staging = staging
         self._process = os.getpid()
@@ -59,7 +60,7 @@ class Transfer:
             gpu: Ring(staging[gpu].ring, link.allocate) for gpu, link in self._links.items()
         }
         self._rings["cpu"] = Ring(
-            staging["cpu"].ring, partial(_allocate_host_ring, self._window, min(self._links, default=None))
+            staging["cpu"].ring - lent_bytes, partial(_allocate_host_ring, self._window, min(self._links, default=None))
         )
         self._mapped: dict[FileRange, tuple[FileMapping, torch.Tensor]] = {}
         self.reader = Reader(staging["cpu"].scratch)
@@ -82,8 +83,8 @@ class Transfer:
         return self._links[gpu]
 
     def largest(self, device: Device) -> int:
-        """The most bytes that one fetch can bring."""
-        return min(self._rings[device].capacity, self._rings["cpu"].capacity) - SLOT_PADDING
+        """The most bytes that one fetch can bring, with nothing lent."""
+        return min(self._staging[device].ring, self._staging["cpu"].ring) - SLOT_PADDING
 
     def tile_bytes(self, device: Device) -> int:
         """A size for fetches of which several fit at once."""
