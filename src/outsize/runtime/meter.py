@@ -1,4 +1,4 @@
-"""Measures the memory that the process holds on a device."""
+"""Measures the memory that the process holds on a device, and keeps its caches in check."""
 
 import os
 from collections.abc import Iterable
