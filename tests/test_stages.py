@@ -264,6 +264,38 @@ def test_a_group_that_carries_only_gpu_tensors_gets_gloo_beside_it(llama, tmp_pa
     in_group(2, tmp_path, work)
 
 
+def test_a_rank_may_exit_at_once_since_no_thread_of_gloo_touches_its_tensors(llama, tmp_path):
+    def wakings():
+        time.sleep(0.2)  # a worker that has just started or woken goes to sleep
+        statuses = [path.read_text() for path in Path("/proc/self/task").glob("*/status")]
+        return sum(int(re.search(r"\nvoluntary_ctxt_switches:\s+(\d+)", s)[1]) for s in statuses if "gloo_run" in s)
+
+    def work(rank):
+        before = wakings()
+        staged(llama).generate(torch.tensor([[5, 6]]), max_new_tokens=2)
+        assert wakings() == before
+        dist.barrier()
+        assert wakings() > before
+
+    in_group(2, tmp_path, work)
+
+
+@pytest.mark.parametrize("count", [2, 5])
+def test_messages_reach_every_rank_and_leave_the_callers_own_alone(tmp_path, count):
+    def work(rank):
+        team, own = Team(dist.group.WORLD), torch.zeros(2, dtype=torch.int64)
+        pending = dist.irecv(own, (rank.number - 1) % count)
+        assert team.gather("testing", "x" * rank.number) == ["x" * number for number in range(count)]
+        for sender in range(count):
+            assert_same(team.broadcast(torch.arange(9) * rank.number, sender), torch.arange(9) * sender)
+        dist.send(torch.tensor([7, 8]), (rank.number + 1) % count)
+        pending.wait()
+        rank.meet()
+        return own.tolist()
+
+    assert in_group(count, tmp_path, work) == [[7, 8]] * count
+
+
 @pytest.mark.hub
 def test_the_script_in_the_docs_runs_under_torchrun(tmp_path):
     page = (Path(__file__).parents[1] / "docs/distributed.md").read_text()

@@ -14,6 +14,7 @@ from outsize.errors import PlanError, RankError
 
 _FAILED = -1
 _LONGEST_REASON = 2000
+_TAG = 0x6F757473  # keeps our messages apart from those that the caller sends in the same group
 
 
 class Team:
@@ -23,6 +24,9 @@ class Team:
     that fails takes one more step, to say so, and that meets whichever step the others come to next. So every rank
     raises, none waits, and they are in step again for the next call. Only a rank that has died or hangs is left to the
     process group, which notices a closed connection at once, and silence after its timeout.
+
+    Messages on the host go from rank to rank. gloo runs a collective on a thread that lets go of the tensors after the
+    caller has moved on. That takes the GIL, which aborts a process that has begun to exit.
     """
 
     def __init__(self, group: Any) -> None:
@@ -69,7 +73,16 @@ class Team:
     def broadcast(self, tensor: torch.Tensor, sender: int) -> torch.Tensor:
         """Follows a step."""
         with self._connected():
-            (self._on_host if tensor.is_cpu else self.group).broadcast(tensor, sender).wait()
+            if not tensor.is_cpu:
+                self.group.broadcast(tensor, sender).wait()
+                return tensor
+            # The number of ranks that have it doubles each round.
+            place = (self.rank - sender) % self.size
+            for reach in (1 << each for each in range((self.size - 1).bit_length())):
+                if reach <= place < 2 * reach:
+                    self._wait(self._on_host.recv([tensor], (self.rank - reach) % self.size, _TAG))
+                elif place < min(reach, self.size - reach):
+                    self._wait(self._on_host.send([tensor], (self.rank + reach) % self.size, _TAG))
         return tensor
 
     def _step(self, code: int, number: int, account: str) -> list[int]:
@@ -94,10 +107,18 @@ class Team:
         return [pickle.loads(row.data) for row in self._all_gather(padded).numpy()]
 
     def _all_gather(self, row: torch.Tensor) -> torch.Tensor:
-        rows = row.new_empty(self.size, len(row))
+        rows = row.repeat(self.size, 1)
+        others = [rank for rank in range(self.size) if rank != self.rank]
         with self._connected():
-            self._on_host.allgather(list(rows), row).wait()
+            arriving = [self._on_host.recv([rows[rank]], rank, _TAG) for rank in others]
+            leaving = [self._on_host.send([row], rank, _TAG) for rank in others]
+            self._wait(*arriving, *leaving)
         return rows
+
+    def _wait(self, *messages: dist.Work) -> None:
+        timeout = _timeout_of(self.group)  # by itself, a message keeps to the one that the group began with
+        for message in messages:
+            message.wait(timeout)
 
     @contextmanager
     def _connected(self) -> Iterator[None]:
@@ -118,9 +139,12 @@ def _gloo_beside(group: Any) -> Any:
     """NCCL carries only GPU tensors, and sees no dead peer. `new_group` would need the ranks outside the group too."""
     store = group.get_group_store()
     number = store.add(f"outsize/teams/{group.rank()}", 1)
-    timeout = group._get_backend(group._device_types[0]).options._timeout
     own = torch._C._distributed_c10d.PrefixStore(f"outsize/{number}", store)
-    return dist.ProcessGroupGloo(own, group.rank(), group.size(), timeout)
+    return dist.ProcessGroupGloo(own, group.rank(), group.size(), _timeout_of(group))
+
+
+def _timeout_of(group: Any) -> Any:
+    return group._get_backend(group._device_types[0]).options._timeout
 
 
 def _known_to_all(message: str) -> RankError:
