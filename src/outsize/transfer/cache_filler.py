@@ -9,12 +9,14 @@ import mmap
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 
 from outsize.checkpoint.source import FileRange
 from outsize.errors import CheckpointError
 from outsize.planning.host_memory import available_host_memory
 from outsize.transfer.memory import HUGE_PAGE, MADV_HUGEPAGE, MADV_POPULATE_READ
 from outsize.transfer.page_cache import PageCache
+from outsize.transfer.threads import is_exiting, start_thread
 
 _MADV_COLLAPSE = 25
 _STEP = 2 * HUGE_PAGE
@@ -25,9 +27,10 @@ _logger = logging.getLogger(__name__)
 
 def fill_in_background(ranges: Sequence[FileRange], *, for_mapping: bool) -> Callable[[], None]:
     """Returns the function that ends the work, after which nothing here refers to the files."""
+    if is_exiting():
+        return lambda: None
     stop = threading.Event()
-    thread = threading.Thread(target=_fill, args=(ranges, stop, for_mapping), name="outsize-cache", daemon=True)
-    thread.start()
+    thread = start_thread(partial(_fill, ranges, stop, for_mapping), stop.set, "outsize-cache")
 
     def end() -> None:
         stop.set()

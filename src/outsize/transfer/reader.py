@@ -21,6 +21,7 @@ from outsize.errors import CheckpointError
 from outsize.tracing import traced
 from outsize.transfer.memory import HostBuffer, view_bytes
 from outsize.transfer.page_cache import PageCache, forgo_readahead
+from outsize.transfer.threads import is_exiting, start_thread
 
 BLOCK = 4096  # direct reads start, end and land on multiples of this
 # With much more than this asked at once, a disk finishes everything together and the oldest read comes no sooner.
@@ -80,12 +81,15 @@ class Pool:
         self._closed = False
 
     def submit(self, work: Callable[[], None]) -> Task:
-        assert not self._closed
+        task = Task(work)
+        if self._closed or is_exiting():  # see Note [Exit]
+            task.run()
+            return task
         if len(self._threads) < self._size:
             launch = Task(self._start_threads)
             _thread.start_new_thread(launch.run, ())  # see Note [Ctrl-C]
             launch.wait()
-        self._queue.put(task := Task(work))
+        self._queue.put(task)
         return task
 
     def stop(self) -> None:
@@ -100,9 +104,7 @@ class Pool:
 
     def _start_threads(self) -> None:
         while len(self._threads) < self._size:
-            thread = threading.Thread(target=self._serve, name="outsize-read", daemon=True)
-            thread.start()
-            self._threads.append(thread)
+            self._threads.append(start_thread(self._serve, self.stop, "outsize-read"))
 
     def _serve(self) -> None:
         while task := self._queue.get():
