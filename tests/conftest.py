@@ -1,5 +1,6 @@
 """The same tests run on each kind of device: `pytest --device cpu`, `--device sim` and `--device cuda`."""
 
+import gc
 import os
 
 import pytest
@@ -35,6 +36,12 @@ def pytest_collection_modifyitems(items):
 def _isolated(tmp_path, monkeypatch):
     torch.manual_seed(0)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+
+@pytest.fixture
+def no_garbage():
+    """An earlier test's, freed in the middle of a call, would hide that call's memory."""
+    gc.collect()
 
 
 @pytest.fixture(scope="session")

@@ -5,6 +5,7 @@ import fcntl
 import json
 import os
 import sys
+import threading
 import time
 from contextlib import suppress
 
@@ -281,6 +282,9 @@ def test_cold_weights_are_read_directly_then_cached_then_mapped(tmp_path, monkey
     deadline = time.monotonic() + 60
     while cached() < len(parts) and time.monotonic() < deadline:
         model(x)
+    for thread in threading.enumerate():
+        if thread.name == "outsize-cache":  # it may still be at the pages between those that were sampled
+            thread.join()
     model(x)
     monkeypatch.setattr(os, "preadv", refuse(errno.EIO))
     assert_same(model(x), expected)

@@ -417,7 +417,10 @@ def test_progress_shows_on_a_terminal_and_nowhere_else(llama_folder, monkeypatch
     with os.fdopen(screen, "rb", buffering=0) as shown, os.fdopen(terminal, "w") as stream, redirect_stderr(stream):
         outsize.from_pretrained(llama_folder, device_map="cpu")
         print("done", file=stream, flush=True)
-        assert b"Loading" in shown.read(4096)
+        text = b""
+        while b"done" not in text:  # a terminal passes it on in pieces
+            text += shown.read(4096)
+        assert b"Loading" in text
 
 
 def test_a_folder_without_a_model_gives_one_message(tmp_path):

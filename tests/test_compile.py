@@ -193,6 +193,7 @@ class Deep(nn.Module):
         return self.layers(x[:8])
 
 
+@pytest.mark.usefixtures("no_garbage")
 def test_weights_give_way_to_compiled_calls_with_few_recompilations(tmp_path, target):
     plain, model = twins(Deep, tmp_path, target, max_memory=target.limits(190_000_000), reserve=10_000_000)
     graphs, seen = counter(), set()

@@ -77,6 +77,7 @@ def test_a_pipeline_that_fits_is_plain(original, target):
     assert all(is_plain(model, target.device) for model in (pipeline.unet, pipeline.vae, pipeline.text_encoder))
 
 
+@pytest.mark.usefixtures("no_garbage")
 def test_a_pipeline_that_barely_fits_gives_way_to_a_large_image(original):
     weights = outsize.plan(original, device_map="cpu").resident_bytes["cpu"]
     assert not outsize.plan(original, max_memory={"cpu": 2 * weights + MB}).streamed_bytes
@@ -113,6 +114,7 @@ def test_idle_components_give_way_to_the_one_that_keeps_running(original, target
     assert not offloaded(pipeline.unet) and offloaded(pipeline.text_encoder)
 
 
+@pytest.mark.usefixtures("no_garbage")
 def test_weights_give_way_to_a_large_call_of_a_resident_component(original):
     pipeline = outsize.from_pretrained(original, max_memory={"cpu": 13 * MB}, reserve=MB // 2)
     latents, text = torch.randn(4096, 4, 2, 2), torch.randn(4096, 8, 128)
@@ -122,6 +124,7 @@ def test_weights_give_way_to_a_large_call_of_a_resident_component(original):
     assert offloaded(pipeline.unet)
 
 
+@pytest.mark.usefixtures("no_garbage")
 def test_decoding_is_held_to_the_budget(original):
     pipeline = outsize.from_pretrained(original, max_memory={"cpu": 13 * MB})
     with torch.no_grad(), pytest.raises(outsize.BudgetError, match="this call needs"):

@@ -478,6 +478,7 @@ def test_the_plan_has_room_for_the_scores_of_the_longest_check(tmp_path):
     assert plan.draft_bytes.total() >= small.get_memory_footprint() + 3 * scores.nbytes
 
 
+@pytest.mark.usefixtures("no_garbage")
 def test_the_draft_gives_way_to_a_large_call_and_comes_back(tmp_path, steady, monkeypatch):
     plain = saved(tmp_path, num_hidden_layers=8)
     model = streamed(tmp_path, max_memory={"cpu": "4MB"})

@@ -228,6 +228,7 @@ def test_a_part_of_a_model_is_cast_and_stays_offloaded_and_tied(tmp_path, target
     assert_close(model(tokens), plain(tokens), 1e-12)
 
 
+@pytest.mark.usefixtures("no_garbage")
 def test_residents_give_way_to_an_update_in_a_wider_type(tmp_path, target):
     def build():
         return nn.Sequential(*(nn.Linear(2048, 2048, bias=False, dtype=torch.bfloat16) for _ in range(12)))

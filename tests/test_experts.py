@@ -254,6 +254,7 @@ def test_an_edit_reaches_cached_experts_and_spares_a_copy(tmp_path, target, kind
         assert_same(twin(x), before)
 
 
+@pytest.mark.usefixtures("no_garbage")
 def test_the_cache_gives_way_to_a_large_call_and_comes_back(tmp_path, target):
     def build():
         return nn.Sequential(*(Listed() for _ in range(60)), nn.Linear(WIDTH, 4000))

@@ -26,6 +26,7 @@ from outsize.transfer import page_cache
 from outsize.transfer.reader import Reader
 
 INTERRUPTS = 20
+earlier_threads = []
 
 
 @pytest.fixture(autouse=True)
@@ -44,6 +45,12 @@ def _one_thread():
     torch.set_num_threads(threads)
 
 
+@pytest.fixture(autouse=True)
+def _note_earlier_threads():
+    """Another file's model may live on, in one of torch's caches."""
+    earlier_threads[:] = threading.enumerate()
+
+
 def empty():
     with outsize.init_empty_weights():
         return Net()
@@ -60,7 +67,8 @@ def assert_nothing_left(folder):
     deadline = time.monotonic() + 10
     while True:
         gc.collect()
-        threads = [thread.name for thread in threading.enumerate() if thread.name.startswith("outsize")]
+        started = set(threading.enumerate()).difference(earlier_threads)
+        threads = [thread.name for thread in started if thread.name.startswith("outsize")]
         if not threads or time.monotonic() > deadline:
             break
         time.sleep(0.01)

@@ -3,14 +3,17 @@
 import copy
 import datetime
 import gc
+import multiprocessing
 import os
 import re
 import shutil
 import subprocess
 import sys
+import threading
 import time
 import warnings
 import weakref
+from contextlib import suppress
 from pathlib import Path
 
 import huggingface_hub.constants
@@ -264,12 +267,20 @@ def test_a_group_that_carries_only_gpu_tensors_gets_gloo_beside_it(llama, tmp_pa
     in_group(2, tmp_path, work)
 
 
-def test_a_rank_may_exit_at_once_since_no_thread_of_gloo_touches_its_tensors(llama, tmp_path):
-    def wakings():
-        time.sleep(0.2)  # a worker that has just started or woken goes to sleep
-        statuses = [path.read_text() for path in Path("/proc/self/task").glob("*/status")]
-        return sum(int(re.search(r"\nvoluntary_ctxt_switches:\s+(\d+)", s)[1]) for s in statuses if "gloo_run" in s)
+def wakings():
+    """Of gloo's workers, once those that have just started or woken have gone to sleep. A new one has no name yet."""
+    own, count = str(threading.get_native_id()), None
+    while True:
+        time.sleep(0.01)
+        with suppress(FileNotFoundError, ProcessLookupError):  # a thread has ended
+            statuses = [(task / "status").read_text() for task in Path("/proc/self/task").iterdir() if task.name != own]
+            switches = [re.search(r"\nvoluntary_ctxt_switches:\s+(\d+)", s)[1] for s in statuses if "gloo_run" in s]
+            earlier, count = count, sum(map(int, switches))
+            if count == earlier and all("\nState:\tS" in status for status in statuses):
+                return count
 
+
+def test_a_rank_may_exit_at_once_since_no_thread_of_gloo_touches_its_tensors(llama, tmp_path):
     def work(rank):
         before = wakings()
         staged(llama).generate(torch.tensor([[5, 6]]), max_new_tokens=2)
@@ -389,6 +400,12 @@ def test_an_error_on_one_rank_is_raised_on_all_and_they_carry_on(llama, tmp_path
 
 @pytest.mark.parametrize("fate", ["dies loading", "dies generating", "hangs"])
 def test_a_rank_that_is_lost_gives_the_others_an_error(llama, tmp_path, fate):
+    told = multiprocessing.get_context("fork").Semaphore(0)
+
+    def hang():
+        assert told.acquire(timeout=60) and told.acquire(timeout=60)
+        told.release(), told.release()
+
     def work(rank):
         if rank.number == 1 and fate == "dies loading":
             rank.meet()
@@ -400,9 +417,10 @@ def test_a_rank_that_is_lost_gives_the_others_an_error(llama, tmp_path, fate):
             if fate == "hangs":
                 dist.group.WORLD.set_timeout(datetime.timedelta(seconds=1))
             if rank.number == 1:
-                end = (lambda: time.sleep(2)) if fate == "hangs" else rank.die
+                end = hang if fate == "hangs" else rank.die
                 model.model.layers[4].register_forward_pre_hook(lambda *_: end())
             model.generate(torch.tensor([[5]]), max_new_tokens=2)
+        told.release()
         return "told"
 
     assert in_group(3, tmp_path, work)[::2] == ["told", "told"]

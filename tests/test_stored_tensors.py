@@ -39,6 +39,7 @@ STEPS = [
 
 @pytest.fixture(scope="module")
 def pair(tmp_path_factory):
+    torch.manual_seed(0)
     plain, path = torch.randn(4, 6, 5), tmp_path_factory.mktemp("stored") / "w.safetensors"
     save_file({"w": plain}, path)
     return plain, open_checkpoint(path)["w"]
