@@ -6,17 +6,23 @@ import importlib.util
 import json
 import sys
 import types
+from contextlib import closing
 
 import pytest
 import torch
 import transformers
 from architectures import MODEL_TYPES, load_plain, outputs, save_small
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from models import assert_same, is_plain, offloaded
 from test_quantized_checkpoints import quantize as make_quantized
 from test_saving import assert_same_weights, names_in, peak_growth, stored
 from test_transformers import generated, saved
 
 import outsize
+from outsize.checkpoint.spill import Spill
+from outsize.runtime.contents import view_of
+from outsize.transfer.conveyor import Conveyor
 
 library = pytest.importorskip("compressed_tensors")
 TOKENS = torch.tensor([[5, 6, 7], [8, 9, 10]])
@@ -80,6 +86,56 @@ def test_a_model_that_fits_stays_plain_and_is_saved_quantized(tmp_path, dtype):
     copy.deepcopy(model).save_pretrained(tmp_path / "ours")
     assert_same_weights(stored(tmp_path / "ours"), stored(tmp_path / "plain"))
     assert_same(generated(model, TOKENS), generated(model_class.from_pretrained(tmp_path / "plain"), TOKENS))
+
+
+def awkward_weight(shape, dtype, seed):
+    """Each row has a magnitude of its own, from those that underflow to those that overflow."""
+    generator, reach = torch.Generator().manual_seed(seed), torch.tensor(torch.finfo(dtype).max, dtype=float).log2()
+    exponents = (torch.rand(shape[0], 1, generator=generator, dtype=float) * 2.8 - 1.78) * reach
+    weight = (torch.randn(shape, generator=generator, dtype=float) * 2**exponents).to(dtype)
+    weight[torch.rand(shape, generator=generator) < 0.05] = -0.0
+    return weight
+
+
+@settings(max_examples=25)
+@given(
+    kinds=st.lists(
+        st.tuples(
+            st.tuples(st.integers(1, 130), st.sampled_from([1, 7, 64, 96, 1024, 3001])),
+            st.sampled_from([torch.bfloat16, torch.float16, torch.float32, torch.float64]),
+        ),
+        min_size=1,
+        max_size=4,
+    ),
+    nbytes=st.sampled_from([1, 200_000, 4_000_000]),
+)
+def test_any_weights_get_the_librarys_codes_through_buffers_of_any_size(tmp_path_factory, kinds, nbytes):
+    from outsize.integrations.fp8 import Scheme
+
+    weights = {str(number): awkward_weight(*kind, number) for number, kind in enumerate(kinds)}
+    views, spill = {name: view_of(weight) for name, weight in weights.items()}, Spill(tmp_path_factory.mktemp("spill"))
+    with closing(Conveyor(nbytes)) as conveyor:
+        codes, scales = Scheme("fp8-dynamic").encode(views, conveyor, spill, lambda nbytes: None)
+    for name, weight in weights.items():
+        layer = torch.nn.Sequential(torch.nn.Linear(*reversed(weight.shape), bias=False, dtype=weight.dtype))
+        layer[0].weight.data = weight
+        compressed_by_the_library(layer, ())
+        actual, expected = codes[name].read(), layer[0].weight.data
+        for each in (actual.view(torch.uint8), expected.view(torch.uint8)):
+            each[each == 0xFF] = 0x7F  # an infinite weight becomes NaN, of either sign
+        assert_same_weights({name: actual}, {name: expected})
+        assert_same_weights({name: scales[name].read()}, {name: layer[0].weight_scale.data})
+
+
+def test_a_resident_weight_is_saved_with_a_nan_in_it_or_with_zeros_of_another_sign(tmp_path):
+    saved(tmp_path / "source")
+    model = outsize.from_pretrained(tmp_path / "source", device_map="cpu")
+    mlp = model.model.layers[0].mlp
+    mlp.up_proj.weight.data[1, 1], mlp.down_proj.weight.data[1, 1] = torch.nan, -1e-12
+    outsize.quantize(model, "fp8-dynamic")
+    assert mlp.down_proj.weight[1, 1].signbit() and not mlp.down_proj.weight.add_(0)[1, 1].signbit()
+    outsize.save(model, tmp_path / "out")
+    assert stored(tmp_path / "out")["model.layers.0.mlp.up_proj.weight_scale"][1].isnan()
 
 
 def test_weights_are_streamed_in_their_small_form_and_their_files_go_with_the_model(tmp_path):

@@ -145,12 +145,9 @@ def _stored_layers(model: nn.Module, name: str, weight: torch.Tensor) -> list[st
 
 def _encode(model: nn.Module, weights: Weights, scheme: Scheme) -> tuple[Checkpoint, Checkpoint]:
     spill = next((runtime.spill for runtime in runtimes_in(model)), Spill(None))
-    codes, scales = {}, {}
-    total = sum(weight.nbytes for weight in weights.values())
+    total = sum(weight.numel() for weight in weights.values())  # a byte for each code
     with conveyor_for(model) as conveyor, byte_progress("Quantizing", total) as advance:
-        for name, weight in weights.items():
-            codes[name], scales[name] = scheme.encode(name, view_of(weight), conveyor, spill, advance)
-    return codes, scales
+        return scheme.encode({name: view_of(weight) for name, weight in weights.items()}, conveyor, spill, advance)
 
 
 def _as_stored(model: nn.Module, codes: Checkpoint, scales: Checkpoint) -> Checkpoint:

@@ -55,12 +55,15 @@ class Spill:
 
     def write_pieces(self, name: str, pieces: Iterable[torch.Tensor]) -> Source:
         """Stores one or more flat tensors of one type, end to end. Each is let go before the next is asked for."""
+        return self.write_with(name, partial(_write_pieces, pieces))
+
+    def write_with(self, name: str, write: Callable[[Path], torch.dtype]) -> Source:
+        """`write` makes the file, and returns the type of what it holds."""
         path = None
         try:
             self._folder = self._folder or _PrivateFolder(self._parent)
             path = self._folder.path / f"{os.getpid()}-{next(self._folder.numbers)}.bin"  # a fork shares the folder
-            with path.open("wb") as file:
-                (dtype,) = set(map(partial(_append, file), pieces))
+            dtype = write(path)
             stored = _SpillFile(path, self._folder)
         except BaseException as error:
             if path:
@@ -71,6 +74,12 @@ class Spill:
                 f"Cannot offload {name!r} to {str(self._parent)!r}: {error.strerror}. Pass another offload_dir."
             ) from error
         return Source.in_file(stored, 0, stored.size // dtype.itemsize, dtype)
+
+
+def _write_pieces(pieces: Iterable[torch.Tensor], path: Path) -> torch.dtype:
+    with path.open("wb") as file:
+        (dtype,) = set(map(partial(_append, file), pieces))
+    return dtype
 
 
 def _append(file: BinaryIO, elements: torch.Tensor) -> torch.dtype:

@@ -4,13 +4,12 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import nn
 
 from outsize.checkpoint.folder import Checkpoint
-from outsize.checkpoint.source import View
-from outsize.checkpoint.stored import StoredTensor
+from outsize.checkpoint.source import join
 from outsize.errors import CheckpointError
+from outsize.runtime.contents import conveyor_for
 
 _ATTRIBUTE = "_outsize_encoding"
 
@@ -51,11 +50,10 @@ def split_encoded(model: nn.Module, tensors: Checkpoint) -> tuple[Checkpoint, Ch
                 "loaded, or call outsize.quantize on it."
             )
         return tensors, {}
-    for name, decoded in encoding.decoded.items():
-        if name not in tensors or not _same(tensors[name], decoded):
-            raise CheckpointError(
-                f"{name!r} has changed since it was quantized. Call outsize.quantize on the model again, then save."
-            )
+    if changed := _first_changed(model, tensors, encoding.decoded):
+        raise CheckpointError(
+            f"{changed!r} has changed since it was quantized. Call outsize.quantize on the model again, then save."
+        )
     if added := linears_in(model).difference(encoding.linears):  # a loader would take its values for codes
         raise CheckpointError(
             f"{min(added)!r} was added after the model was quantized. Call outsize.quantize on it again, then save."
@@ -69,9 +67,14 @@ def _belongs(name: str, weights: Checkpoint) -> bool:
     return name in weights or owner + dot + attribute.partition("_")[0] in weights
 
 
-def _same(now: View, decoded: View) -> bool:
+def _first_changed(model: nn.Module, tensors: Checkpoint, weights: Checkpoint) -> str | None:
     """A cast of the whole model is no change. A resident weight shows an edit only in its values."""
-    if now.source is decoded.source and now.layout == decoded.layout:
-        return True
-    expected = View(decoded.source.cast(now.source.dtype), decoded.layout)
-    return torch.equal(StoredTensor.of(now), StoredTensor.of(expected))
+    pairs = {}
+    for name, decoded in weights.items():
+        now = tensors.get(name)
+        if now is None or now.layout.shape != decoded.layout.shape:
+            return name
+        if now.source is not decoded.source or now.layout != decoded.layout:
+            pairs[name] = join([now], 0), join([decoded], 0).cast(now.source.dtype)
+    with conveyor_for(model) as conveyor:
+        return conveyor.first_unequal(pairs)

@@ -1,20 +1,26 @@
 """Quantizes with the compressed-tensors library, which sees a few rows at a time."""
 
 from collections.abc import Callable, Collection, Iterator
+from itertools import accumulate, pairwise
+from math import gcd, prod
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
+from outsize.checkpoint.folder import Checkpoint
 from outsize.checkpoint.layout import Layout
 from outsize.checkpoint.source import View, join
 from outsize.checkpoint.spill import Spill
 from outsize.checkpoint.stored import StoredTensor
 from outsize.errors import OutsizeError
 from outsize.transfer.conveyor import Conveyor
+from outsize.transfer.reader import BLOCK
 
 try:
     from compressed_tensors import quantization as library  # type: ignore[import-untyped]
+    from compressed_tensors.quantization.quant_args import round_to_quantized_type_dtype  # type: ignore[import-untyped]
     from compressed_tensors.quantization.utils import calculate_qparams  # type: ignore[import-untyped]
     from compressed_tensors.utils.match import is_match as is_match  # type: ignore[import-untyped]
     from transformers import CompressedTensorsConfig, PreTrainedModel
@@ -24,7 +30,7 @@ except ImportError as error:
 # Each row of a weight has its own scale in these, and no data is needed to find it.
 _PRESETS = {"fp8-dynamic": "FP8_DYNAMIC"}
 _FORMAT = "float-quantized"
-_MOST_BYTES_AT_ONCE = 1024 * 1024  # the library makes several passes, so a piece should stay in the CPU's cache
+_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Scheme:
@@ -36,28 +42,45 @@ class Scheme:
         self._scheme.format = _FORMAT
 
     def encode(
-        self, name: str, weight: View, conveyor: Conveyor, spill: Spill, advance: Callable[[int], None]
-    ) -> tuple[View, View]:
-        """The codes and the scales, on disk."""
-        shape, dtype, settings = weight.layout.shape, weight.source.dtype, self._scheme.weights
-        row_bytes = shape[-1] * dtype.itemsize
-        size = max(min(conveyor.chunk_bytes // 2, _MOST_BYTES_AT_ONCE) // row_bytes, 1) * row_bytes
-        scales = torch.empty(weight.layout.numel // shape[-1], dtype=dtype, device="cpu")
+        self, weights: Checkpoint, conveyor: Conveyor, spill: Spill, advance: Callable[[int], None]
+    ) -> tuple[Checkpoint, Checkpoint]:
+        """The codes and the scales, on disk. All the codes go to one file, so that the disk is never left idle."""
+        # Direct writes end at the first that is not of whole blocks, so such weights come last.
+        weights = dict(sorted(weights.items(), key=lambda item: item[1].layout.numel % BLOCK > 0))
+        sizes = {name: _bytes_at_once(weight, conveyor.chunk_bytes // 2) for name, weight in weights.items()}
+        starts = list(accumulate((weight.layout.numel for weight in weights.values()), initial=0))
+        loads = ([piece] for name, weight in weights.items() for _, piece in join([weight], 0).pieces(sizes[name]))
+        chunks, scales = conveyor.chunks(loads, max(sizes.values())), {}
 
-        def codes() -> Iterator[torch.Tensor]:
-            for chunk, out in zip(
-                conveyor.chunks([join([weight], 0)], size), scales.split(size // row_bytes), strict=True
-            ):
-                rows = chunk.view(dtype).view(-1, shape[-1])
-                scale, zero = calculate_qparams(rows.amin(1, keepdim=True), rows.amax(1, keepdim=True), settings)
-                out.copy_(scale.flatten())
-                yield library.quantize(rows, scale, zero, settings, settings.pytorch_dtype()).flatten()
-                advance(len(chunk))
+        def encoded() -> Iterator[torch.Tensor]:
+            for name, (source, layout) in weights.items():
+                *rows, width = layout.shape
+                found = torch.empty(prod(rows), dtype=source.dtype, device="cpu")
+                for part in found.split(sizes[name] // source.dtype.itemsize // width):
+                    yield self._encode_in_place(next(chunks), part)
+                scales[name] = View(spill.write(name, found), Layout.contiguous((*rows, 1)))
 
-        return (
-            View(spill.write_pieces(name, codes()), Layout.contiguous(shape)),
-            View(spill.write(name, scales), Layout.contiguous((*shape[:-1], 1))),
-        )
+        def write(path: Path) -> torch.dtype:
+            conveyor.write(encoded(), path, starts[-1], advance)
+            return self._scheme.weights.pytorch_dtype()
+
+        stored = spill.write_with(next(iter(weights)), write)
+        codes = {
+            name: View(stored.slice(*ends), Layout.contiguous(weight.layout.shape))
+            for (name, weight), ends in zip(weights.items(), pairwise(starts), strict=True)
+        }
+        return codes, scales
+
+    def _encode_in_place(self, chunk: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+        """The steps of the library's `quantize`, less a cast from FP8 and back that takes most of its time."""
+        rows, settings = chunk.view(scales.dtype).view(len(scales), -1), self._scheme.weights
+        # Floats without a sign are in the order of their bits, and integers compare faster.
+        largest = rows.abs().view(_INTEGERS[rows.itemsize]).amax(1, keepdim=True).view(rows.dtype)
+        scale, zero = calculate_qparams(-largest, largest, settings)
+        scales.copy_(scale.flatten())
+        rows.div_(scale).add_(zero.to(rows.dtype))
+        codes = round_to_quantized_type_dtype(rows, settings.pytorch_dtype(), cast_to_original_dtype=False)
+        return chunk[: codes.nbytes].copy_(codes.view(torch.uint8).flatten())
 
     def decode(self, codes: View, scales: View) -> View:
         """A recipe, so the codes are what is streamed."""
@@ -75,6 +98,14 @@ class Scheme:
         config.quantization_status = library.QuantizationStatus.COMPRESSED
         config.ignore = list(dict.fromkeys([*config.ignore, *ignored]))
         return CompressedTensorsConfig.from_dict(config.model_dump())
+
+
+def _bytes_at_once(weight: View, most: int) -> int:
+    """Whole rows, whose codes fill whole blocks if they can."""
+    width = weight.layout.shape[-1]
+    row_bytes, unit = width * weight.source.dtype.itemsize, BLOCK // gcd(BLOCK, width)
+    rows = max(most // row_bytes, 1)
+    return (rows // unit * unit or rows) * row_bytes
 
 
 def mark_quantized(model: Any, config: Any) -> None:

@@ -99,7 +99,7 @@ def _write(model: nn.Module, contents: Contents, folder: str | os.PathLike[str],
         contents.write_config(new)
         with conveyor_for(model) as conveyor, byte_progress("Saving", nbytes) as advance:
             for name, sources in files.items():
-                conveyor.write(new / name, sources, advance)
+                conveyor.copy(sources, new / name, advance)
 
 
 def _save_adapter(model: Any, folder: str | os.PathLike[str]) -> None:

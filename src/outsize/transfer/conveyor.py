@@ -5,10 +5,10 @@ import errno
 import fcntl
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from functools import partial
-from itertools import cycle
+from itertools import cycle, tee
 from pathlib import Path
 
 import torch
@@ -32,31 +32,50 @@ class Conveyor:
     def close(self) -> None:
         self._reader.close()
 
-    def chunks(self, sources: Iterable[Source], size: int, kept: int = 0) -> Iterator[torch.Tensor]:
-        """The sources' bytes end to end, `size` at a time. Asking for a chunk ends all but the last `kept`."""
+    def copy(self, sources: Sequence[Source], path: Path, advance: Callable[[int], None]) -> None:
+        chunks = self.chunks(_cut(sources, self.chunk_bytes), self.chunk_bytes)
+        self.write(chunks, path, sum(source.nbytes for source in sources), advance)
+
+    def chunks(self, loads: Iterable[Sequence[Source]], size: int) -> Iterator[torch.Tensor]:
+        """Each load of up to `size` bytes, end to end. A chunk may be changed, and lasts as long as `write` needs."""
         buffers = cycle(HostBuffer(size).tensor() for _ in range(_BUFFERS))
         pending: deque[tuple[torch.Tensor, list[Read]]] = deque()
-        for pieces in _cut(sources, size):
+        for pieces in loads:
             pending.append(self._start(pieces, next(buffers)))
-            if len(pending) == _BUFFERS - kept:
+            if len(pending) == _BUFFERS - _WRITERS:
                 yield _arrived(*pending.popleft())
         while pending:
             yield _arrived(*pending.popleft())
 
-    def write(self, path: Path, sources: Sequence[Source], advance: Callable[[int], None]) -> None:
+    def write(self, chunks: Iterable[torch.Tensor], path: Path, nbytes: int, advance: Callable[[int], None]) -> None:
         """Goes past the page cache, which would cost a copy and push out the weights that are streamed."""
         with path.open("xb", buffering=0) as file, closing(Pool(_WRITERS)) as writers:
-            _prepare(file.fileno(), sum(source.nbytes for source in sources))
-            writes = deque[Task]()
-            for number, chunk in enumerate(self.chunks(sources, self.chunk_bytes, kept=_WRITERS)):
-                writes.append(writers.submit(partial(_write, file.fileno(), chunk, number * self.chunk_bytes)))
+            _prepare(file.fileno(), nbytes)
+            writes, offset = deque[Task](), 0
+            for chunk in chunks:
+                writes.append(writers.submit(partial(_write, file.fileno(), chunk, offset)))
+                offset += len(chunk)
                 if len(writes) > _WRITERS:
                     writes.popleft().wait()
                 advance(len(chunk))
             for write in writes:
                 write.wait()
 
-    def _start(self, pieces: list[Source], buffer: torch.Tensor) -> tuple[torch.Tensor, list[Read]]:
+    def first_unequal(self, pairs: Mapping[str, tuple[Source, Source]]) -> str | None:
+        """The two sources of a pair have one type and size."""
+        half = self.chunk_bytes // 2
+        for_reading, for_naming = tee(
+            (name, (ours, theirs))
+            for name, (first, second) in pairs.items()
+            for (_, ours), (_, theirs) in zip(first.pieces(half), second.pieces(half), strict=True)
+        )
+        chunks = self.chunks((load for _, load in for_reading), self.chunk_bytes)
+        for chunk, (name, (piece, _)) in zip(chunks, for_naming, strict=True):
+            if not _same(*chunk.view(piece.dtype).chunk(2)):
+                return name
+        return None
+
+    def _start(self, pieces: Sequence[Source], buffer: torch.Tensor) -> tuple[torch.Tensor, list[Read]]:
         reads, end = [], 0
         for piece in pieces:
             out = buffer[end : end + piece.nbytes].view(piece.dtype)
@@ -93,6 +112,12 @@ def _arrived(chunk: torch.Tensor, reads: list[Read]) -> torch.Tensor:
     for read in reads:
         read.wait()
     return chunk
+
+
+def _same(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Bytes compare faster, and NaN as stored. Zeros of either sign are equal too."""
+    addresses = (ctypes.c_void_p(tensor.data_ptr()) for tensor in (first, second))
+    return libc.memcmp(*addresses, ctypes.c_size_t(first.nbytes)) == 0 or torch.equal(first, second)
 
 
 def _prepare(descriptor: int, nbytes: int) -> None:
