@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 import threading
@@ -424,3 +425,66 @@ def test_a_rank_that_is_lost_gives_the_others_an_error(llama, tmp_path, fate):
         return "told"
 
     assert in_group(3, tmp_path, work)[::2] == ["told", "told"]
+
+
+@pytest.mark.parametrize("moment", ["while others wait", "before a broadcast"])
+def test_a_death_is_noticed_by_all_before_any_other_rank_exits(tmp_path, moment):
+    def work(rank):
+        team = Team(dist.group.WORLD)
+        team.step("starting")
+        if rank.number == 1:
+            time.sleep(0.2)
+            rank.die()
+        time.sleep(0.5 if rank.number == 0 else 0)
+        with pytest.raises(outsize.RankError, match="has lost another stage") as loss:
+            team.step("testing") if moment == "while others wait" else team.broadcast(torch.ones(9), 0)
+        assert "Timed out" not in str(loss.value)
+        survivors.wait(30)  # less than the group's timeout
+        return "told"
+
+    survivors = multiprocessing.get_context("fork").Barrier(4)
+    assert in_group(5, tmp_path, work) == ["told", None, "told", "told", "told"]
+
+
+@pytest.mark.parametrize("pressed", [{0}, {2}, {0, 1, 2}], ids=str)
+def test_ctrl_c_at_any_message_ends_the_call_on_every_rank_and_they_carry_on(llama, tmp_path, pressed):
+    tokens = torch.tensor([[5, 6]])
+
+    @torch.no_grad()
+    def work(rank):
+        model, expected = staged(llama), plain_llama(llama)(tokens).logits
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        wait, waits = Team._wait, []
+
+        def interrupted(*args):
+            waits.append(None)
+            if len(waits) == moment and rank.number in pressed:
+                signal.raise_signal(signal.SIGINT)
+            wait(*args)
+
+        Team._wait = interrupted
+        for moment in range(1, 14):  # noqa: B007 - `interrupted` reads it
+            waits.clear()
+            with pytest.raises(KeyboardInterrupt if rank.number in pressed else outsize.RankError):
+                model(tokens)
+            waits += [None] * moment
+            assert_same(model(tokens).logits, expected)
+        return "done"
+
+    assert in_group(3, tmp_path, work) == ["done"] * 3
+
+
+def test_two_models_and_a_subgroup_keep_their_messages_apart(llama, tmp_path):
+    tokens = torch.tensor([[5, 6]])
+
+    @torch.no_grad()
+    def work(rank):
+        pairs = [(staged(llama, dtype=dtype), plain_llama(llama, dtype=dtype)) for dtype in (None, torch.bfloat16)]
+        subgroup = dist.new_group([1, 2])
+        if rank.number:
+            pairs.append((outsize.from_pretrained(llama, group=subgroup), pairs[0][1]))
+        for model, plain in 2 * pairs:
+            assert_same(model(tokens).logits, plain(tokens).logits)
+        return len(pairs)
+
+    assert in_group(3, tmp_path, work) == [2, 3, 3]

@@ -23,7 +23,7 @@ _ABSENT = "absent"
 
 
 class _Seen(NamedTuple):
-    trace: object  # changes when the contents may have
+    trace: object  # changes when the contents may have. For a small tensor, it is their summary
     contents: View | str  # a recipe is read only once it has been edited
 
 
@@ -79,8 +79,8 @@ class Watch:
         seen = {}
         for name, item in self._walk(module, self._name):
             trace, earlier = _trace(item), self._seen.get(name)
-            is_known = earlier and earlier.trace == trace and isinstance(earlier.contents, str)  # a recipe may be cast
-            seen[name] = earlier if earlier and is_known else _Seen(trace, _contents(item))
+            known = earlier.contents if earlier and earlier.trace == trace else trace
+            seen[name] = _Seen(trace, known if isinstance(known, str) else _contents(item))  # a recipe may be cast
         return seen
 
     def _walk(self, module: nn.Module, name: str) -> Iterator[tuple[str, nn.Module | torch.Tensor]]:

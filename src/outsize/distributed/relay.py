@@ -12,6 +12,7 @@ from torch import nn
 
 from outsize.distributed.edits import Watch
 from outsize.distributed.effects import Snapshot
+from outsize.distributed.interrupts import uninterrupted
 from outsize.distributed.parcel import Unpacking, pack
 from outsize.distributed.randomness import random_states, set_random_states
 from outsize.distributed.team import Team
@@ -28,6 +29,7 @@ class Channel:
     outside_relays: Watch  # what every rank runs
     is_running: bool = field(default=False, init=False)  # a module of this rank's stage
 
+    @uninterrupted()
     def send(self, doing: str, value: Any, known: Sequence[Any]) -> bool:
         """Returns whether a receiver has edits to compare."""
         parcel = pack(value, known, self.home, direct=self.direct)
@@ -36,6 +38,7 @@ class Channel:
             self.team.broadcast(tensor, self.team.rank)
         return sum(numbers) > len(parcel.host)
 
+    @uninterrupted()
     def receive(self, doing: str, sender: int, known: Sequence[Any], *, has_edits: bool) -> tuple[Any, bool]:
         """Returns the value, and what `send` does."""
         numbers = self.team.step(doing, has_edits)
@@ -86,10 +89,11 @@ class Relay(Override):
             snapshot = Snapshot((args, sorted(kwargs.items()), channel.hidden_arguments()))
             doing = f"running {self._name!r} on arguments of {len(snapshot.objects)} parts"
             module, runs = self.module, self.owner == channel.team.rank
-            edits = {} if runs else self._watch.edits(module)  # while the owner computes
             if runs:
+                edits = {}
                 result, any_edits = self._run_for_all(doing, snapshot, args, kwargs)
             else:
+                edits = self._watch.edits(module)  # while the owner computes
                 message, any_edits = channel.receive(doing, self.owner, snapshot.objects, has_edits=bool(edits))
                 result, changes, states = message
                 changes.apply()

@@ -5,16 +5,19 @@ import pickle
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from outsize.distributed.interrupts import uninterrupted
 from outsize.errors import PlanError, RankError
 
 _FAILED = -1
 _LONGEST_REASON = 2000
 _TAG = 0x6F757473  # keeps our messages apart from those that the caller sends in the same group
+_UNUSED_TAG = _TAG + 840  # on the same connections: gloo picks them by the tag's remainder, among its interfaces
 
 
 class Team:
@@ -22,8 +25,9 @@ class Team:
 
     Whatever ranks do together starts with a step, in which each tells all the others what it is about to do. A rank
     that fails takes one more step, to say so, and that meets whichever step the others come to next. So every rank
-    raises, none waits, and they are in step again for the next call. Only a rank that has died or hangs is left to the
-    process group, which notices a closed connection at once, and silence after its timeout.
+    raises, none waits, and they are in step again for the next call. Ctrl-C is such a failure, and never comes between a
+    step and the messages that follow it. Only a rank that has died or hangs is left to the process group, which notices
+    a closed connection at once, and silence after its timeout.
 
     Messages on the host go from rank to rank. gloo runs a collective on a thread that lets go of the tensors after the
     caller has moved on. That takes the GIL, which aborts a process that has begun to exit.
@@ -39,18 +43,21 @@ class Team:
         self.names = dist.get_process_group_ranks(group)
         self._lock = threading.RLock()
         self._depth = 0
-        with self._connected():
-            self._on_host = group if "cpu" in dist.get_backend_config(group) else _gloo_beside(group)
+        self._all_know = False  # that the latest step has failed
+        self._on_host = group
+        if "cpu" not in dist.get_backend_config(group):
+            with self._connected():
+                self._on_host = _gloo_beside(group)
 
     @contextmanager
     def together(self, doing: str) -> Iterator[bool]:
         """An error inside is raised on every rank. Yields whether this is the outermost such context."""
         with self._lock:
-            self._depth += 1
+            self._depth, self._all_know = self._depth + 1, False
             try:
                 yield self._depth == 1
-            except Exception as error:
-                if self._depth == 1 and not getattr(error, "known_to_all_ranks", False):
+            except BaseException as error:
+                if self._depth == 1 and not self._all_know:
                     reason = f"{type(error).__name__}: {error}"[:_LONGEST_REASON]
                     with suppress(RankError):
                         self._step(_FAILED, 0, f"failed while {doing}. {reason}")
@@ -66,12 +73,13 @@ class Team:
         code = int.from_bytes(hashlib.blake2b(doing.encode(), digest_size=7).digest())
         return self._step(code, number, f"is {doing}")
 
+    @uninterrupted()
     def gather(self, doing: str, value: Any) -> list[Any]:
         self.step(doing)
         return self._gather(value)
 
     def broadcast(self, tensor: torch.Tensor, sender: int) -> torch.Tensor:
-        """Follows a step."""
+        """Follows a step, `uninterrupted`."""
         with self._connected():
             if not tensor.is_cpu:
                 self.group.broadcast(tensor, sender).wait()
@@ -85,10 +93,12 @@ class Team:
                     self._wait(self._on_host.send([tensor], (self.rank + reach) % self.size, _TAG))
         return tensor
 
+    @uninterrupted()
     def _step(self, code: int, number: int, account: str) -> list[int]:
         codes, numbers = self._all_gather(torch.tensor([code, number], device="cpu")).T.tolist()
-        if set(codes) != {code} or code == _FAILED:
-            raise _known_to_all(self._explain(codes, self._gather(account)))
+        self._all_know = set(codes) != {code} or code == _FAILED
+        if self._all_know:
+            raise RankError(self._explain(codes, self._gather(account)))
         return numbers
 
     def _explain(self, codes: Sequence[int], accounts: Sequence[str]) -> str:
@@ -125,11 +135,18 @@ class Team:
         try:
             yield
         except RuntimeError as error:
+            self._hang_up()
             others = ", ".join(str(name) for rank, name in enumerate(self.names) if rank != self.rank)
-            raise _known_to_all(
+            raise RankError(
                 f"Rank {self.names[self.rank]} has lost another stage (of rank {others}): its process has ended, or "
                 f"was silent for the process group's timeout. Its own output may say why. torch says: {error}"
             ) from error
+
+    def _hang_up(self) -> None:
+        """Others may be waiting for this rank, not the lost one. A wait that times out closes every connection."""
+        self._all_know = True
+        with suppress(RuntimeError):
+            self._on_host.recv_anysource([torch.empty(1, device="cpu")], _UNUSED_TAG).wait(timedelta(milliseconds=1))
 
     def __reduce__(self) -> Any:
         raise RankError("A model that is split into stages cannot be copied or pickled. Load it again instead.")
@@ -145,9 +162,3 @@ def _gloo_beside(group: Any) -> Any:
 
 def _timeout_of(group: Any) -> Any:
     return group._get_backend(group._device_types[0]).options._timeout
-
-
-def _known_to_all(message: str) -> RankError:
-    error = RankError(message)
-    vars(error)["known_to_all_ranks"] = True
-    return error
