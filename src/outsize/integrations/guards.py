@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from outsize.checkpoint.layout import Layout
 from outsize.errors import PlanError
+from outsize.integrations.conventions import identity
 from outsize.planning.components import as_module
 from outsize.runtime.lazy import LazyWeight
 
@@ -40,7 +40,7 @@ def unguard(module: nn.Module) -> None:
         del module._state_dict_pre_hooks[key]
 
 
-def _is_guarded(model: nn.Module) -> bool:
+def is_guarded(model: nn.Module) -> bool:
     return any(_before_state_dict in module._state_dict_pre_hooks.values() for module in model.modules())
 
 
@@ -67,8 +67,6 @@ def _guard_libraries() -> None:
         _guard_accelerate()
     if sys.modules.get("diffusers"):
         _guard_diffusers()
-    if sys.modules.get("peft"):
-        _guard_peft()
 
 
 @cache
@@ -77,19 +75,17 @@ def _guard_accelerate() -> None:
     init_hook, storage_id = hook_class.init_hook, saving.id_tensor_storage
 
     def guarded_init_hook(hook: Any, module: nn.Module) -> Any:
-        if _is_guarded(module):
+        if is_guarded(module):
             _refuse_accelerate(module)
             if hook.offload:
                 raise _refusal(module, "Accelerate's hook", "Use outsize.dispatch")
         return init_hook(hook, module)
 
-    def identity(tensor: torch.Tensor) -> Any:
+    def guarded_storage_id(tensor: torch.Tensor) -> Any:
         """It takes tensors of one size that have no pointer for one tied weight, and would save only the first."""
-        if isinstance(tensor, LazyWeight):
-            return id(tensor._backing), Layout.of(tensor), tensor.dtype
-        return storage_id(tensor)
+        return identity(tensor) if isinstance(tensor, LazyWeight) else storage_id(tensor)
 
-    hook_class.init_hook, vars(saving)["id_tensor_storage"] = guarded_init_hook, identity
+    hook_class.init_hook, vars(saving)["id_tensor_storage"] = guarded_init_hook, guarded_storage_id
 
 
 @cache
@@ -100,25 +96,10 @@ def _guard_diffusers() -> None:
     groups._apply_group_offloading = _unless_guarded(groups._apply_group_offloading, "group offloading")  # type: ignore[attr-defined]
 
 
-@cache
-def _guard_peft() -> None:
-    import_module("peft").PeftModel.hf_device_map = _MapWithoutOffloading()
-
-
-class _MapWithoutOffloading:
-    """peft would hand the model to Accelerate on finding "cpu" or "disk" in the map, as `compat` leaves them."""
-
-    def __get__(self, wrapper: Any, owner: type) -> dict[str, Any]:
-        if wrapper is None or not _is_guarded(wrapper):
-            raise AttributeError("hf_device_map")  # which leaves the answer to peft
-        tiers = wrapper.base_model.hf_device_map
-        return {name: tier for name, tier in tiers.items() if tier not in ("cpu", "disk")}
-
-
 def _unless_guarded(function: Callable[..., Any], label: str) -> Callable[..., Any]:
     @wraps(function)
     def guarded(model: Any, *args: Any, **kwargs: Any) -> Any:
-        if _is_guarded(as_module(model)):
+        if is_guarded(as_module(model)):
             raise _refusal(model, label, "Leave that call out, and set the budget with max_memory")
         return function(model, *args, **kwargs)
 

@@ -4,7 +4,7 @@ from torch import nn
 
 from outsize.accelerator import torch_device
 from outsize.integrations.llm_compressor import expect_llm_compressor
-from outsize.integrations.merging import expect_peft
+from outsize.integrations.peft import expect_peft
 from outsize.integrations.resizing import watch_resizing
 from outsize.integrations.saving import take_over_save_pretrained
 from outsize.planning.plan import Plan

@@ -1,7 +1,4 @@
-"""Keeps a head that peft has trained apart from its embedding from being tied to it again.
-
-After a merge, peft compares the raw pointers of the two to correct the config, and skips that where there is none.
-"""
+"""Keeps peft from offloading a model again, and from losing a head that it has trained apart from the embedding."""
 
 import sys
 import warnings
@@ -15,6 +12,7 @@ from torch import nn
 
 from outsize.checkpoint.storageless import Storageless
 from outsize.integrations.conventions import identity
+from outsize.integrations.guards import is_guarded
 
 
 @cache
@@ -27,12 +25,30 @@ def expect_peft() -> None:
 def _adapt_peft(*registration: Any) -> None:
     if torch.compiler.is_dynamo_compiling():
         return
-    tuner = getattr(sys.modules.get("peft.tuners.tuners_utils"), "BaseTuner", None)
-    if tuner is not None and not hasattr(tuner.merge_and_unload, "_outsize"):
-        tuner.merge_and_unload = _noting_the_tie(tuner.merge_and_unload)
+    if hasattr(peft := sys.modules.get("peft"), "PeftModel"):  # not while it is still importing its parts
+        _patch(peft)
+
+
+@cache
+def _patch(peft: Any) -> None:
+    peft.PeftModel.hf_device_map = _MapWithoutOffloading()
+    tuner = peft.tuners.tuners_utils.BaseTuner
+    tuner.merge_and_unload = _noting_the_tie(tuner.merge_and_unload)
+
+
+class _MapWithoutOffloading:
+    """peft would hand the model to Accelerate on finding "cpu" or "disk" in the map, as `compat` leaves them."""
+
+    def __get__(self, wrapper: Any, owner: type) -> dict[str, Any]:
+        if wrapper is None or not is_guarded(wrapper):
+            raise AttributeError("hf_device_map")  # which leaves the answer to peft
+        tiers = wrapper.base_model.hf_device_map
+        return {name: tier for name, tier in tiers.items() if tier not in ("cpu", "disk")}
 
 
 def _noting_the_tie(merge: Callable[..., Any]) -> Callable[..., Any]:
+    """To correct the config, peft compares the raw pointers of head and embedding, and skips that if there is none."""
+
     @wraps(merge)
     def merge_and_unload(*args: Any, **kwargs: Any) -> Any:
         model = merge(*args, **kwargs)
@@ -42,7 +58,6 @@ def _noting_the_tie(merge: Callable[..., Any]) -> Callable[..., Any]:
                 warnings.warn("The merge has untied the head, so tie_word_embeddings is now False.", stacklevel=2)
         return model
 
-    vars(merge_and_unload)["_outsize"] = True
     return merge_and_unload
 
 
