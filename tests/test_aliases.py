@@ -1,6 +1,7 @@
 """An ordinary tensor can share an offloaded weight's memory, which is held no longer than it must be."""
 
 import copy
+import threading
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +18,7 @@ from test_faults import full_disk
 from torch import nn
 
 import outsize
+from outsize.runtime import hooks
 
 
 def assigned(weight, value):
@@ -146,6 +148,29 @@ def test_a_view_that_a_preloaded_module_keeps_stays_a_view(tmp_path, target, mod
         results += net.state_dict().values()
     assert_same(*seen)
     assert memory() is None
+
+
+class Counting(nn.Linear):
+    def forward(self, x):
+        self.weight.data.add_(1)
+
+
+def test_a_thread_waits_until_a_preloaded_modules_edit_is_stored(tmp_path, target, monkeypatch):
+    nets = twins(lambda: Counting(WIDTH, WIDTH, bias=False), tmp_path, target, device_map="disk", preload=[Counting])
+    (plain, model), storing, write_back = nets, threading.Event(), hooks._write_back
+
+    def slowly(*args, **kwargs):
+        storing.set()
+        time.sleep(0.1)
+        write_back(*args, **kwargs)
+
+    monkeypatch.setattr(hooks, "_write_back", slowly)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(model, None)
+        storing.wait(30)
+        model(None)
+    plain(None), plain(None)
+    assert_same(model.weight, plain.weight)
 
 
 def test_threads_that_edit_different_rows_undo_nothing(tmp_path, target):

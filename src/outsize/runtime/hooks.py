@@ -164,6 +164,6 @@ class PreloadHook(Hook):
                     table[name] = lazy
             for owner in module.modules():
                 settle_recurrent(owner)
-        kept = find_kept(module, (real for *_, real in replaced))
-        for _, _, lazy, real in replaced:
-            _write_back(lazy, real, is_kept=id(real) in kept)
+            kept = find_kept(module, (real for *_, real in replaced))
+            for _, _, lazy, real in replaced:  # before another thread copies the weight again
+                _write_back(lazy, real, is_kept=id(real) in kept)
