@@ -313,3 +313,16 @@ def test_backward_finds_its_weights_prefetched(tmp_path, target, monkeypatch, ch
         checkpoint_sequential(model, blocks, x, use_reentrant=False, preserve_rng_state=False).sum().backward()
     # The first step has to learn where the order turns round.
     assert misses[0] <= 2 * blocks and misses[1] <= 1
+
+
+def test_the_first_step_with_checkpointing_reads_little_more_than_the_second(tmp_path, target):
+    def build():
+        return nn.Sequential(*(nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(96)))
+
+    _, model = twins(build, tmp_path, target, device_map="disk")
+    totals = []
+    for _ in range(2):
+        x = target.randn(2, WIDTH).requires_grad_()
+        checkpoint_sequential(model, 24, x, use_reentrant=False, preserve_rng_state=False).sum().backward()
+        totals.append(outsize.stats(model).bytes_read)
+    assert totals[0] < 1.5 * (totals[1] - totals[0])

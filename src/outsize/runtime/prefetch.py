@@ -75,34 +75,42 @@ Context = tuple[Use | None, Use | None]
 class Order:
     """Predicts the next use from the last two, which tells apart the uses of a weight that is used several times.
 
-    Until it has seen a backward pass, it expects that to retrace the forward pass.
+    Until it has seen a backward pass, it expects that to retrace the forward pass. With gradient checkpointing
+    that goes stretch by stretch: each is computed again, up to where the later one began, and then retraced.
     """
 
     def __init__(self, guess: Sequence[Span]) -> None:
         self._after_one: dict[Use | None, Use] = {}
         self._after_two: dict[Context, Use] = {}
         self._following = dict(zip(guess, [*guess[1:], *guess[:1]], strict=True))
-        self._preceding: dict[Span, Span] = {}
+        self._preceding = dict(zip(guess[1:], guess, strict=False))
+        self._recomputed_from: set[Span] = set()
         self._capacity = 16 * len(guess) + 65536  # slices that depend on the data are countless
         self.context: Context = (None, None)
 
     def inherit(self, earlier: "Order", weights: Container[Offloaded]) -> None:
-        """Keeps what was learned about the weights that are still offloaded."""
+        """Keeps what was learned about the weights that are still offloaded, unless a new one comes between them."""
 
         def holds(*uses: Use | None) -> bool:
+            if (last := uses[-2]) and (guess := self._guess_after(*last)) and guess[0] not in earlier._following:
+                return False
             return all(use is None or use[0].weight in weights for use in uses)
 
         self._after_one = {last: use for last, use in earlier._after_one.items() if holds(last, use)}
         self._after_two = {context: use for context, use in earlier._after_two.items() if holds(*context, use)}
+        self._recomputed_from = {span for span in earlier._recomputed_from if span.weight in weights}
 
     def observe(self, span: Span) -> None:
         if len(self._after_two) > self._capacity:
             self._after_one.clear()
             self._after_two.clear()
             self._preceding.clear()
+            self._recomputed_from.clear()
         last, use = self.context[1], (span, current_phase())
         if last and last[1] is use[1] is Phase.FORWARD:
             self._preceding[span] = last[0]
+        elif use[1] is Phase.RECOMPUTING and last and last[1] is not Phase.RECOMPUTING:
+            self._recomputed_from.add(span)
         self._after_two[self.context] = self._after_one[last] = use
         self.context = (last, use)
 
@@ -110,8 +118,14 @@ class Order:
         last = context[1]
         if (use := self._after_two.get(context) or self._after_one.get(last)) or last is None:
             return use
-        span = (self._preceding if last[1] is Phase.BACKWARD else self._following).get(last[0])
-        return span and (span, last[1])
+        return self._guess_after(*last)
+
+    def _guess_after(self, last: Span, phase: Phase) -> Use | None:
+        if phase is Phase.BACKWARD:  # where the next stretch begins is unknown
+            span = None if last in self._recomputed_from else self._preceding.get(last)
+        elif (span := self._following.get(last)) in self._recomputed_from and phase is Phase.RECOMPUTING:
+            return last, Phase.BACKWARD
+        return span and (span, phase)
 
 
 class Prefetcher:
