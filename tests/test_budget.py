@@ -1,6 +1,5 @@
 """The budget is a ceiling, also for calls that need more than the reserve."""
 
-import gc
 import json
 import os
 import re
@@ -16,9 +15,12 @@ from torch import nn
 
 import outsize
 from outsize.planning.sizes import parse_size
+from outsize.runtime.hooks import runtime_watching
 from outsize.runtime.meter import release_cached
 
 MB = 10**6
+
+pytestmark = pytest.mark.usefixtures("no_garbage")
 
 
 def deep(depth=60):
@@ -44,7 +46,6 @@ class Hoarder(nn.Module):
 
 @pytest.fixture
 def limits(target):
-    gc.collect()  # an earlier test's garbage, freed in the middle of a call, would hide that call's memory
     return target.limits(220 * MB, host=60 * MB)
 
 
@@ -190,7 +191,6 @@ def test_a_gpu_never_holds_more_than_its_budget(tmp_path, gpu, limits):
 
 
 MEASURE = """
-import gc
 import json, sys, torch, outsize
 def status(field):
     return next(int(line.split()[1]) * 1024 for line in open("/proc/self/status") if line.startswith(field))
@@ -360,20 +360,32 @@ def test_graphs_that_backward_has_freed_cost_nothing(tmp_path, target, limits):
 
 
 def test_training_borrows_from_the_ring_and_returns_it_for_a_large_weight(tmp_path, monkeypatch):
+    """The meter is scripted: what is lent is no more than the heap varies from run to run."""
     monkeypatch.setattr("outsize.planning.staging._BUSY_RING", MB)
+    monkeypatch.setattr("outsize.runtime.ceiling._SAMPLE_SECONDS", 0)
 
     def build():
-        layers = [nn.Sequential(nn.Linear(1024, 1024), nn.Tanh()) for _ in range(64)]
-        return nn.Sequential(*layers, nn.Linear(1024, 4000)).requires_grad_(False)
+        return nn.Sequential(*deep(64), nn.Linear(1024, 4000, bias=False)).requires_grad_(False)
 
-    plain, model = twins(build, tmp_path, Target("cpu"), max_memory=100 * MB, reserve=10 * MB)
-    streamer, lent, heads = model.get_parameter(offloaded(model)[0])._backing.streamer, [], []
+    plain, model = twins(build, tmp_path, Target("cpu"), max_memory=200 * MB, reserve=60 * MB)
+    runtime, x = runtime_watching(model), torch.randn(8, 1024, requires_grad=True)
+    runtime.keep({tenant for tenant in runtime.tenants[:-1] if tenant.tier == "cpu"}, set())
+    streamer, ceiling, gained, seen = runtime._streamer, runtime._ceilings["cpu"], [0], []
+    monkeypatch.setattr("outsize.runtime.ceiling.used_bytes", lambda _: ceiling._held + gained[-1])
+    room, at_first = ceiling._allowed, offloaded(model)
+    filling = model[10].register_forward_pre_hook(lambda *_: gained.append(ceiling._allowed - 4 * MB))
+    overflowing = model[-1].register_forward_pre_hook(lambda *_: gained.append(room + 2 * MB))
     for layer in model[-2:]:
-        layer.register_forward_hook(lambda *_: lent.append(streamer.lent_bytes))
-    model[-1].register_forward_pre_hook(lambda head, _: heads.append(offloaded(head)))
-    x = torch.randn(240, 1024, requires_grad=True)
+        layer.register_forward_hook(lambda *_: seen.append((streamer.lent_bytes > 0, offloaded(model) == at_first)))
     assert_same(*(torch.autograd.grad(net(x).sum(), x) for net in (plain, model)))
-    assert heads == [["weight"]] and lent[0] > 0 and lent[1] == 0
+    assert seen == [(True, True), (False, False)]  # residents that the graph had saved made up for the ring
+    assert outsize.stats(model).peak_bytes["cpu"] <= 200 * MB
+
+    gained.append(0)
+    with filling, overflowing, model[20].register_forward_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
+        model(x)
+    assert streamer.lent_bytes > 0
+    gained.append(0)
     with torch.no_grad():
-        model(x[:1])
-    assert lent[2] == 0
+        assert_same(model(x), plain(x))
+    assert not seen[-2][0]

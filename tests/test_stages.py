@@ -463,7 +463,7 @@ def test_ctrl_c_at_any_message_ends_the_call_on_every_rank_and_they_carry_on(lla
             wait(*args)
 
         Team._wait = interrupted
-        for moment in range(1, 14):  # noqa: B007 - `interrupted` reads it
+        for moment in range(1, 14):
             waits.clear()
             with pytest.raises(KeyboardInterrupt if rank.number in pressed else outsize.RankError):
                 model(tokens)

@@ -25,9 +25,9 @@ class Team:
 
     Whatever ranks do together starts with a step, in which each tells all the others what it is about to do. A rank
     that fails takes one more step, to say so, and that meets whichever step the others come to next. So every rank
-    raises, none waits, and they are in step again for the next call. Ctrl-C is such a failure, and never comes between a
-    step and the messages that follow it. Only a rank that has died or hangs is left to the process group, which notices
-    a closed connection at once, and silence after its timeout.
+    raises, none waits, and they are in step again for the next call. Ctrl-C is such a failure, and never comes between
+    a step and the messages that follow it. Only a rank that has died or hangs is left to the process group, which
+    notices a closed connection at once, and silence after its timeout.
 
     Messages on the host go from rank to rank. gloo runs a collective on a thread that lets go of the tensors after the
     caller has moved on. That takes the GIL, which aborts a process that has begun to exit.

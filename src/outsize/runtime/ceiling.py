@@ -144,7 +144,7 @@ class Ceiling:
         charged = self._measure()
         self._record(charged)
         self._growth = max(self._growth, charged + likely - self._carried - self._inherited)
-        if charged + likely > self._threshold:
+        if charged + likely > self._threshold - self._borrowed:  # the ring may want it back, and has no graph at hand
             self.residents.detach_from(graph)
             self._make_way(charged, likely)
         # Training frees and allocates much between two measurements, so leftovers go before they reach the ceiling.
@@ -167,11 +167,14 @@ class Ceiling:
         return self.residents.nbytes + staging + self._draft.held_bytes(self._device)
 
     @property
+    def _borrowed(self) -> int:
+        return self._streamer.lent_bytes if self._device == "cpu" else 0
+
+    @property
     def _allowed(self) -> int:
         cache, residents = self._cache, self.residents
         vacated = cache.planned - cache.capacity + residents.planned_bytes - residents.nbytes
-        vacated += self._streamer.lent_bytes if self._device == "cpu" else 0
-        return self._reserve + vacated + self._draft.vacated_bytes(self._device)
+        return self._reserve + vacated + self._borrowed + self._draft.vacated_bytes(self._device)
 
     @property
     def _threshold(self) -> int:
