@@ -351,8 +351,9 @@ def test_modules_that_are_replaced_or_wrapped_count_and_give_way(tmp_path, targe
 
 def test_graphs_that_backward_has_freed_cost_nothing(tmp_path, target, limits):
     _, model = frozen(tmp_path, target, limits, Saver)
-    x, losses, sizes = target.randn(2, 1024).requires_grad_(), [], []
-    for _ in range(5):
+    # A graph of two rows is as large as what any call may take, so the heap would decide whether weights give way.
+    x, losses, sizes = target.randn(1, 1024).requires_grad_(), [], []
+    for _ in range(8):
         losses.append(model(x).sum())
         losses[-1].backward()
         sizes.append(resident_bytes(model))
