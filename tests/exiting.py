@@ -129,6 +129,32 @@ def with_a_handler_that_calls_and_saves_the_model(folder):
     last_words.append(speak)
 
 
+def with_a_handler_that_edits_and_saves_an_edited_model(folder):
+    plain, model = twins(Net, folder, Target("cpu"), device_map="disk", offload_dir=folder / "offload")
+
+    def edit():
+        for each in (plain, model):
+            each.blocks[0].up.weight.data.mul_(2)
+
+    def speak():
+        edit()
+        outsize.save(model, folder / "saved")
+        assert torch.equal(outsize.load(Net(), folder / "saved")(TOKENS), plain(TOKENS))
+
+    edit()
+    last_words.append(speak)
+
+
+def with_a_handler_that_calls_a_model_saved_over_its_source(folder):
+    plain, model = used(folder)
+    outsize.save(model, folder)
+
+    def speak():
+        assert torch.equal(model(TOKENS), plain(TOKENS))
+
+    last_words.append(speak)
+
+
 def no_thread_is_left():
     assert threading.enumerate() == [threading.main_thread()]
 

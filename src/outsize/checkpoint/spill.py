@@ -1,5 +1,6 @@
 """Holds the weights that must leave memory and exist in no checkpoint."""
 
+import atexit
 import itertools
 import os
 import shutil
@@ -17,13 +18,16 @@ from outsize.checkpoint.file import WeightFile
 from outsize.checkpoint.source import BUFFERED, Source
 from outsize.errors import CheckpointError
 
+_folders: dict[Path, int] = {}  # each with the process that made it
+
 
 class _PrivateFolder:
     def __init__(self, parent: Path) -> None:
         parent.mkdir(parents=True, exist_ok=True)
         self.path = Path(tempfile.mkdtemp(prefix="outsize-", dir=parent))
         self.numbers = itertools.count()
-        weakref.finalize(self, _remove, shutil.rmtree, self.path, os.getpid())
+        _folders[self.path] = os.getpid()
+        weakref.finalize(self, _remove_folder, self.path).atexit = False
 
 
 class _SpillFile(WeightFile):
@@ -32,13 +36,28 @@ class _SpillFile(WeightFile):
     def __init__(self, path: Path, folder: _PrivateFolder) -> None:
         super().__init__(path)
         self._folder = folder
-        weakref.finalize(self, _remove, Path.unlink, path, os.getpid())
+        weakref.finalize(self, _remove, Path.unlink, path, os.getpid()).atexit = False
 
 
-def _remove(remove: Callable[[Path], None], path: Path, creator: int) -> None:
+def _remove(remove: Callable[[Path], None], path: Path, creator: int | None) -> None:
     if os.getpid() == creator:  # a forked child must not take its parent's files with it
         with suppress(FileNotFoundError):
             remove(path)
+
+
+def _remove_folder(path: Path) -> None:
+    _remove(shutil.rmtree, path, _folders.pop(path, None))  # the finalizer may follow the sweeper
+
+
+class _Sweeper:
+    """Any exit handler may still use a model. `atexit` lets go of their arguments only when the last has run."""
+
+    def __del__(self) -> None:
+        for path in list(_folders):
+            _remove_folder(path)
+
+
+atexit.register(id, _Sweeper())
 
 
 class Spill:
