@@ -1,10 +1,14 @@
 """`quantize`, beside compressed-tensors' own work on the fully loaded model, and saving what is quantized."""
 
 import copy
+import errno
 import gc
 import importlib.util
 import json
+import os
+import signal
 import sys
+import threading
 import types
 from contextlib import closing
 
@@ -20,6 +24,7 @@ from test_saving import assert_same_weights, names_in, peak_growth, stored
 from test_transformers import generated, saved
 
 import outsize
+from outsize.checkpoint.source import Computed
 from outsize.checkpoint.spill import Spill
 from outsize.runtime.contents import view_of
 from outsize.transfer.conveyor import Conveyor
@@ -253,6 +258,56 @@ def test_a_refused_call_leaves_the_model_as_it_was(tmp_path, scheme, ignore, mes
     assert_same(generated(model, TOKENS), expected)
     model.save_pretrained(tmp_path / "out")
     assert_same_weights(stored(tmp_path / "out"), stored(tmp_path))
+
+
+def with_ctrl_c(function):
+    """At its first call, on any thread."""
+    first = threading.Lock()
+
+    def interrupted(*args):
+        if first.acquire(blocking=False):
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        return function(*args)
+
+    return interrupted
+
+
+@pytest.fixture
+def ctrl_c_works():
+    """A job in the background starts with it ignored."""
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, earlier)
+
+
+def full_disk(*args):
+    raise OSError(errno.ENOSPC, "No space left on device")
+
+
+@pytest.mark.usefixtures("ctrl_c_works")
+@pytest.mark.parametrize("error", [KeyboardInterrupt, outsize.CheckpointError])
+def test_ctrl_c_or_a_full_disk_while_codes_are_written_changes_nothing(tmp_path, monkeypatch, error):
+    saved(tmp_path / "source")
+    model = outsize.from_pretrained(tmp_path / "source", device_map="disk", offload_dir=tmp_path / "offload")
+    expected = generated(model, TOKENS)
+    monkeypatch.setattr(os, "pwrite", with_ctrl_c(os.pwrite) if error is KeyboardInterrupt else full_disk)
+    with pytest.raises(error):
+        outsize.quantize(model, "fp8-dynamic")
+    assert nbytes(tmp_path / "offload") == 0
+    assert_same(generated(model, TOKENS), expected)
+
+
+@pytest.mark.usefixtures("ctrl_c_works")
+@pytest.mark.parametrize("options", [{"device_map": "cpu"}, {"max_memory": 2_600_000, "reserve": 100_000}])
+def test_ctrl_c_while_residents_are_replaced_leaves_the_model_wholly_quantized(tmp_path, monkeypatch, options):
+    model_class = saved(tmp_path / "source")
+    saved_by_the_library(tmp_path / "source", tmp_path / "plain")
+    model = outsize.from_pretrained(tmp_path / "source", **options)
+    monkeypatch.setattr(Computed, "fill", with_ctrl_c(Computed.fill))
+    with pytest.raises(KeyboardInterrupt):
+        outsize.quantize(model, "fp8-dynamic")
+    assert_same(generated(model, TOKENS), generated(model_class.from_pretrained(tmp_path / "plain"), TOKENS))
+    outsize.quantize(model, "fp8-dynamic")  # it is still placed
 
 
 def test_only_a_whole_transformers_model_can_be_quantized(tmp_path):

@@ -15,6 +15,7 @@ from outsize.checkpoint.matching import with_nearest
 from outsize.checkpoint.source import BUFFERED, View, join
 from outsize.checkpoint.spill import Spill
 from outsize.checkpoint.storageless import Storageless
+from outsize.distributed.interrupts import uninterrupted
 from outsize.errors import OutsizeError
 from outsize.integrations.conventions import as_originally_stored
 from outsize.integrations.encoding import Encoding, linears_in
@@ -47,17 +48,24 @@ def quantize(model: Any, scheme_name: str, ignore: str | Iterable[str]) -> None:
         require_convertible(model, config)
         if options:
             make_plan(model, take_inventory(model, options.keep_together, options.preload, {}), options)
-    # From here on, a failure leaves weights that differ from the encoding, which a save refuses.
-    take_over_save_pretrained()
-    encoding.attach(model)
-    mark_quantized(model, config)
-    for weight in weights.values():
-        weight.requires_grad_(False)
-    if options:
-        place(model, options, {id(weights[name]): view for name, view in encoding.decoded.items()}, {})
-    else:
-        for name, view in encoding.decoded.items():
-            view.copy_to(weights[name].detach(), BUFFERED)
+    # This cannot be undone, so Ctrl-C waits. A failure leaves weights that differ from the encoding: a save refuses.
+    with uninterrupted():
+        take_over_save_pretrained()
+        encoding.attach(model)
+        mark_quantized(model, config)
+        for weight in weights.values():
+            weight.requires_grad_(False)
+        if options:
+            place(model, options, {id(weights[name]): view for name, view in decoded.items()}, {})
+        else:
+            _overwrite(weights, decoded)
+
+
+def _overwrite(weights: Weights, values: Checkpoint) -> None:
+    with byte_progress("Loading", sum(weight.nbytes for weight in weights.values())) as advance:
+        for name, weight in weights.items():
+            values[name].copy_to(weight.detach(), BUFFERED)
+            advance(weight.nbytes)
 
 
 def _require_quantizable(model: Any, *, is_placed: bool) -> None:
