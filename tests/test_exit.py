@@ -16,12 +16,19 @@ PROGRAMS = [
     "with_a_reader_that_ctrl_c_left_open",
     "in_a_child_forked_during_a_read",
     "with_a_handler_that_calls_and_saves_the_model",
+    "with_a_handler_that_edits_and_saves_an_edited_model",
+    "with_a_handler_that_calls_a_model_saved_over_its_source",
 ]
 
 
 @pytest.fixture(scope="module")
-def outcomes(tmp_path_factory):
-    command = [sys.executable, Path(__file__).with_name("exiting.py"), tmp_path_factory.mktemp("exit"), *PROGRAMS]
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("exit")
+
+
+@pytest.fixture(scope="module")
+def outcomes(folder):
+    command = [sys.executable, Path(__file__).with_name("exiting.py"), folder, *PROGRAMS]
     return json.loads(subprocess.check_output(command))
 
 
@@ -29,3 +36,7 @@ def outcomes(tmp_path_factory):
 def test_a_program_ends_quietly(outcomes, program):
     status, errors = outcomes[program]
     assert (status, errors) == (0, ""), errors
+
+
+def test_weights_that_were_offloaded_before_or_during_the_exit_are_removed(outcomes, folder):
+    assert not list((folder / "with_a_handler_that_edits_and_saves_an_edited_model" / "offload").iterdir())

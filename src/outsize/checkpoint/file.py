@@ -49,7 +49,7 @@ class WeightFile:
         """From now on the file is reached through a descriptor, so it may lose its name."""
         with self.opened() as stream:
             descriptor = os.dup(stream.fileno())
-        weakref.finalize(self, os.close, descriptor)
+        weakref.finalize(self, os.close, descriptor).atexit = False  # an exit handler may still read
         self._name = b"/dev/fd/%d" % descriptor
         _files.discard(self)
 
