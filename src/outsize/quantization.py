@@ -15,13 +15,13 @@ from outsize.checkpoint.matching import with_nearest
 from outsize.checkpoint.source import BUFFERED, View, join
 from outsize.checkpoint.spill import Spill
 from outsize.checkpoint.storageless import Storageless
-from outsize.distributed.interrupts import uninterrupted
 from outsize.errors import OutsizeError
 from outsize.integrations.conventions import as_originally_stored
 from outsize.integrations.encoding import Encoding, linears_in
 from outsize.integrations.fp8 import Scheme, forget_quantization, is_match, mark_quantized
 from outsize.integrations.reloading import keeps_scales, require_convertible, require_same_modules
 from outsize.integrations.saving import is_a, take_over_save_pretrained
+from outsize.interrupts import uninterrupted
 from outsize.placement import make_plan, options_of, place, runtimes_in
 from outsize.planning.inventory import child_name, owner_of, take_inventory
 from outsize.planning.sizes import format_size

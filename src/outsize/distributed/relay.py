@@ -12,10 +12,10 @@ from torch import nn
 
 from outsize.distributed.edits import Watch
 from outsize.distributed.effects import Snapshot
-from outsize.distributed.interrupts import uninterrupted
 from outsize.distributed.parcel import Unpacking, pack
 from outsize.distributed.randomness import random_states, set_random_states
 from outsize.distributed.team import Team
+from outsize.interrupts import uninterrupted
 
 
 @dataclass

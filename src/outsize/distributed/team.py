@@ -11,8 +11,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from outsize.distributed.interrupts import uninterrupted
 from outsize.errors import PlanError, RankError
+from outsize.interrupts import uninterrupted
 
 _FAILED = -1
 _LONGEST_REASON = 2000

@@ -1,4 +1,4 @@
-"""Holds Ctrl-C back from work that other ranks count on being finished."""
+"""Holds Ctrl-C back from work that must not stop half-way."""
 
 import signal
 import threading
@@ -9,7 +9,7 @@ from typing import Any
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """It strikes afterwards. A wait for a message could not be interrupted in any case."""
+    """It strikes afterwards."""
     handler = signal.getsignal(signal.SIGINT)
     if not callable(handler) or threading.current_thread() is not threading.main_thread():
         yield
