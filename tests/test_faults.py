@@ -13,6 +13,7 @@ import signal
 import sys
 import threading
 import time
+import weakref
 from contextlib import contextmanager, suppress
 
 import psutil
@@ -23,7 +24,7 @@ from models import Net, assert_same, evict, offloaded, save, twins
 import outsize
 from outsize.checkpoint.folder import open_checkpoint
 from outsize.transfer import page_cache
-from outsize.transfer.reader import Reader
+from outsize.transfer.reader import Pool, Reader
 
 INTERRUPTS = 20
 earlier_threads = []
@@ -354,3 +355,15 @@ def test_ctrl_c_just_as_a_weight_is_replaced(tmp_path, target, monkeypatch):
         patch.setattr(torch._C, "_swap_tensor_impl", struck)
         outsize.dispatch(model, device_map="disk")
     assert_works(model, plain, target)
+
+
+def test_a_cancelled_read_lets_go_of_its_memory_while_it_is_still_queued():
+    pool, busy, destination = Pool(1), threading.Event(), torch.ones(1)
+    memory = weakref.ref(destination)
+    pool.submit(busy.wait)
+    pool.submit(destination.zero_).cancel()
+    del destination
+    is_freed = memory() is None
+    busy.set()
+    pool.close()
+    assert is_freed

@@ -64,6 +64,7 @@ class Task:
         self.cancelled = True
         if self._started and not self.done:
             self._unfinished.acquire()
+        self._work = None  # or it would keep its file and its destination while it waits in the queue
 
     def _attempt(self) -> None:
         if self._work:
