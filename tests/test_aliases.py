@@ -157,14 +157,14 @@ class Counting(nn.Linear):
 
 def test_a_thread_waits_until_a_preloaded_modules_edit_is_stored(tmp_path, target, monkeypatch):
     nets = twins(lambda: Counting(WIDTH, WIDTH, bias=False), tmp_path, target, device_map="disk", preload=[Counting])
-    (plain, model), storing, write_back = nets, threading.Event(), hooks._write_back
+    (plain, model), storing, write_back = nets, threading.Event(), hooks.write_back
 
     def slowly(*args, **kwargs):
         storing.set()
         time.sleep(0.1)
         write_back(*args, **kwargs)
 
-    monkeypatch.setattr(hooks, "_write_back", slowly)
+    monkeypatch.setattr(hooks, "write_back", slowly)
     with ThreadPoolExecutor(1) as pool:
         pool.submit(model, None)
         storing.wait(30)

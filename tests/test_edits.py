@@ -1,13 +1,14 @@
 """An edit of an offloaded weight lasts, or is refused. It is never dropped, and never reaches the checkpoint."""
 
 import copy
+import ctypes
 import threading
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from models import WIDTH, Block, Net, assert_close, assert_same, offloaded, twins
+from models import WIDTH, Block, Net, Target, assert_close, assert_same, offloaded, twins
 from torch import nn
 
 import outsize
@@ -86,6 +87,38 @@ def test_a_forward_may_edit_its_weights_and_buffers(tmp_path, target, preload, m
     with mode():
         assert_same([model(x) for _ in range(3)], [plain(x) for _ in range(3)])
     assert offloaded(model) == ["weight", "seen"]
+
+
+def through_pointer(weight):
+    nbytes = weight.untyped_storage().nbytes()
+    return torch.frombuffer((ctypes.c_char * nbytes).from_address(weight.data_ptr()), dtype=weight.dtype)
+
+
+UNSEEN_WRITES = {
+    "first element": lambda memory: memory[0].add_(1),
+    "last element": lambda memory: memory[-1].add_(1),
+    "signs": lambda memory: memory.neg_(),
+    "repacking": lambda memory: memory[:8].copy_(memory[:8].roll(4)),
+    "none": lambda memory: None,
+}
+
+
+@pytest.mark.parametrize("write", UNSEEN_WRITES)
+@pytest.mark.parametrize("reach", [through_pointer, lambda weight: torch.from_numpy(weight.detach().numpy()).view(-1)])
+@pytest.mark.parametrize(("width", "dtype"), [(3, torch.float16), (WIDTH, torch.float32), (WIDTH, torch.float64)])
+def test_what_a_preloaded_kernel_writes_through_a_pointer_lasts(tmp_path, write, reach, width, dtype):
+    class Kernel(nn.Linear):
+        def forward(self, x):
+            UNSEEN_WRITES[write](reach(self.weight))
+            return super().forward(x)
+
+    placement = {"device_map": "disk", "preload": [Kernel], "offload_dir": tmp_path / "edits"}
+    nets = twins(lambda: Kernel(width, width, dtype=dtype), tmp_path, Target("cpu"), **placement)
+    x = torch.randn(3, width, dtype=dtype)
+    with torch.no_grad():
+        assert_same(*([net(x), net(x), net(x), net.weight] for net in nets))
+    assert "weight" in offloaded(nets[1])
+    assert len(list((tmp_path / "edits").rglob("*.bin"))) == (write != "none")
 
 
 class Widening(nn.Linear):

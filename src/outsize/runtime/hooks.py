@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from outsize.checkpoint.layout import Layout
-from outsize.checkpoint.storageless import stretch_of, user_attributes
-from outsize.planning.inventory import own_tensors
+from outsize.checkpoint.storageless import user_attributes
+from outsize.planning.inventory import NEEDS_POINTERS, own_tensors
 from outsize.runtime.kept_views import find_kept
 from outsize.runtime.lazy import LazyWeight
+from outsize.runtime.preloaded import preloaded, write_back
 from outsize.runtime.recurrent import settle_recurrent
 from outsize.runtime.runtime import Runtime
 from outsize.uncompiled import uncompiled
@@ -89,42 +89,6 @@ def runtime_watching(module: nn.Module) -> Runtime | None:
     return next((hook._runtime for hook in hooks if isinstance(hook, CallHook)), None)
 
 
-class _Preloaded(nn.Parameter):
-    """An ordinary tensor, except that an edit through `.data` shows in its version counter and so is not dropped."""
-
-    _is_assigned = False
-
-    @property
-    def data(self) -> torch.Tensor:
-        return self.detach()
-
-    @data.setter
-    def data(self, value: torch.Tensor) -> None:
-        torch._C.TensorBase.data.__set__(self, value.clone() if isinstance(value, LazyWeight) else value)  # type: ignore[attr-defined]
-        self._is_assigned = True
-
-
-def _preloaded(lazy: LazyWeight) -> torch.Tensor:
-    real = lazy.clone()
-    if lazy._backing.alias is not None:  # see Note [Aliases]
-        with torch.no_grad():
-            real.set_(lazy.materialize())  # type: ignore[call-overload]
-    real.__class__ = _Preloaded
-    return real
-
-
-def _write_back(lazy: LazyWeight, real: _Preloaded, *, is_kept: bool) -> None:
-    """If the module has kept a view of the copy, as a kernel's cache may, the copy stays the weight's memory."""
-    if real._is_assigned:
-        lazy.data = real.detach()
-        return
-    if real._version:
-        lazy.data.copy_(real.detach())
-    backing = lazy._backing
-    if is_kept and backing.alias is None and (Layout.of(real), real.nbytes) == (lazy._layout, backing.nbytes):
-        backing.share(stretch_of(real)[0].view(backing.weight.source.dtype))
-
-
 class PreloadHook(Hook):
     """Puts real copies in place of a module's lazy weights while any thread is in its forward."""
 
@@ -142,10 +106,11 @@ class PreloadHook(Hook):
             self._threads.add(threading.get_ident())
             copies: dict[int, torch.Tensor] = {}
             for owner in module.modules():
+                may_be_written = NEEDS_POINTERS not in vars(owner)  # FP8 kernels only read, and a GPU waits to compare
                 for name, lazy in own_tensors(owner):
                     if isinstance(lazy, LazyWeight):
                         if id(lazy) not in copies:
-                            copies[id(lazy)] = _preloaded(lazy)
+                            copies[id(lazy)] = preloaded(lazy, may_be_written=may_be_written)
                         table: dict[str, Any] = owner._parameters if name in owner._parameters else owner._buffers
                         self._replaced.append((table, name, lazy, copies[id(lazy)]))
                         table[name] = copies[id(lazy)]
@@ -166,4 +131,4 @@ class PreloadHook(Hook):
                 settle_recurrent(owner)
             kept = find_kept(module, (real for *_, real in replaced))
             for _, _, lazy, real in replaced:  # before another thread copies the weight again
-                _write_back(lazy, real, is_kept=id(real) in kept)
+                write_back(lazy, real, is_kept=id(real) in kept)
