@@ -325,6 +325,21 @@ def test_residents_give_way_to_gradients_and_to_the_optimizers_state(tmp_path, t
     assert sizes[1] < before - 25 * MB and resident_bytes(model) < before - 105 * MB
 
 
+@pytest.mark.parametrize("work", ["an edit", "a reservation"])
+def test_residents_stay_away_from_gradients_during_work_between_calls(tmp_path, target, limits, work):
+    _, model = frozen(tmp_path, target, limits, lambda: deep(64))
+    before, trained = resident_bytes(model), [model.get_parameter(name) for name in offloaded(model)[:22]]
+    for weight in trained:
+        weight.requires_grad_()
+    release_cached(target.key)
+    model(target.randn(8, 1024)).sum().backward()
+    if work == "an edit":
+        trained[0].data.add_(trained[0].grad[0].double())  # in a wider type, so that it asks for room
+    else:
+        runtime_watching(model).set_aside(target.key, 24 * MB)
+    assert resident_bytes(model) < before - 60 * MB
+
+
 def test_a_backward_that_cannot_fit_warns_and_gives_the_gradients(tmp_path, target):
     plain, model = twins(lambda: deep(50), tmp_path, target, max_memory=target.limits(40 * MB), reserve=MB)
     x = target.randn(128, 1024)

@@ -55,7 +55,7 @@ class Calls:
             for device, ceiling in self._ceilings.items():
                 ceiling.residents.admit([tenant for tenant in newcomers if tenant.device == device])
         carried, needs = carried_bytes((*args, *kwargs.values())), {}
-        training = training_bytes(self._members.tensors()) if self._may_train else {}
+        training = self._training_bytes()
         for device, ceiling in self._ceilings.items():
             need = self._activations.for_call(args, kwargs, self._members.share_of_layers[device])
             own, others = carried.get(torch_device(device), 0), sum(call.needs[device] for call in self._open.values())
@@ -78,7 +78,15 @@ class Calls:
         elif threading.get_ident() in self._open or self._begin_unhooked():
             ceiling.make_room(certain, likely, nodes)
         elif call and any(isinstance(tensor, Storageless) for tensor in call.written()):  # an edit beyond the staging
-            ceiling.begin_call(Need(0, likely, certain), 0, 0)
+            self.set_aside(device, likely, certain)
+
+    def set_aside(self, device: Device, likely: int, certain: int = 0) -> int:
+        """Has weights give way to work that is no call. Returns the bytes that are lacking even so."""
+        training = self._training_bytes().get(torch_device(device), 0)
+        return self._ceilings[device].set_aside(Need(0, likely, certain), training)
+
+    def _training_bytes(self) -> dict[torch.device, int]:
+        return training_bytes(self._members.tensors()) if self._may_train else {}
 
     def _begin_unhooked(self) -> bool:
         """Returns whether one of the model's modules is running. The outermost counts."""

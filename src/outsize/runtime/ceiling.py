@@ -107,10 +107,9 @@ class Ceiling:
         self._note_graph(graph)
         self.residents.detach_from(graph)
 
-    def set_aside(self, nbytes: int) -> int:
-        """Has weights give way to work that is no call. Returns the bytes that are lacking even so."""
-        self.begin_call(Need(0, nbytes, 0), 0, 0)
-        return max(nbytes - self._threshold, 0)
+    def set_aside(self, need: Need, training: int) -> int:
+        self.begin_call(need, 0, training)
+        return max(need.likely - self._threshold, 0)
 
     def is_due(self, likely: int) -> bool:
         return likely >= _LARGE_OPERATOR or time.monotonic() >= self._next_measurement

@@ -133,7 +133,8 @@ def _cut(shape: Sequence[int], dim: int, start: int, length: int, tensor: torch.
 
 def _read(backing: Any, source: Source, call: Call) -> torch.Tensor:
     excess = _excess(backing, source)
-    if (likely := excess + _widened_bytes(call, source)) > 0:
+    # What the ring has lent to training is no room for the copy.
+    if (likely := excess + backing.streamer.lent_bytes + _widened_bytes(call, source)) > 0:
         backing.make_room(max(excess, 0), likely, call)
     if source.nbytes > _SMALL_COPY:
         backing.streamer.close()

@@ -127,7 +127,7 @@ class Runtime:
     def set_aside(self, device: Device, nbytes: int) -> int:
         """Has residents give way, until the next call, to work that is no call. Returns the bytes still lacking."""
         with self._streamer.lock:
-            return self._ceilings[device].set_aside(nbytes) if device in self._ceilings else 0
+            return self._calls.set_aside(device, nbytes) if device in self._ceilings else 0
 
     def make_room(self, device: Device, certain: int, likely: int, call: Call | None = None) -> None:
         if device in self._ceilings and self._ceilings[device].is_due(likely):
