@@ -275,3 +275,15 @@ def test_an_argument_that_cannot_be_honoured_is_refused(tmp_path, arguments):
     with pytest.raises(outsize.CheckpointError, match=next(iter(arguments))):
         outsize.from_pretrained(tmp_path / "source", device_map="disk").save_pretrained(tmp_path / "out", **arguments)
     assert names_in(tmp_path) == {"source"}
+
+
+def test_a_generation_config_is_saved_back_as_leniently_as_by_the_plain_model(tmp_path):
+    model_class = saved(tmp_path / "source")
+    (tmp_path / "source" / "generation_config.json").write_text('{"temperature": 0.6, "do_sample": false}')
+    try:
+        model_class.from_pretrained(tmp_path / "source").save_pretrained(tmp_path / "plain")
+    except ValueError:
+        pytest.skip("this transformers saves no such config")
+    outsize.from_pretrained(tmp_path / "source", device_map="disk").save_pretrained(tmp_path / "ours")
+    plain, ours = ((tmp_path / name / "generation_config.json").read_text() for name in ("plain", "ours"))
+    assert ours == plain

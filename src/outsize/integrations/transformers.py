@@ -65,10 +65,13 @@ def build(
     filename = getattr(config, "transformers_weights", None) or default_name
     checkpoint = repository.open(filename) if download else repository.describe(filename)
     checkpoint, _ = unwrapped(checkpoint, ())
+    published = None
     if download and model_class.can_generate() and for_loader.get("generation_config") is None:
-        for_loader["generation_config"] = _read_generation_config(repository, settings)
+        published = for_loader["generation_config"] = _read_generation_config(repository, settings)
 
     model, mismatched = _load(model_class, config, checkpoint, quantization, unused | for_loader)
+    if published is not None:  # the loader's copy would count as edited, and a save checks an edited one strictly
+        model.generation_config._original_object_hash = hash(published)
     if mismatched and not tolerates_wrong_shapes:
         name, stored, expected = min(mismatched)
         raise CheckpointError(
