@@ -261,6 +261,20 @@ def test_a_part_of_a_model_is_cast_and_stays_offloaded_and_tied(tmp_path, target
     assert_close(model(tokens), plain(tokens), 1e-12)
 
 
+def test_a_model_is_cast_though_its_map_names_other_modules_than_it_has_now(tmp_path, target):
+    def build():
+        return nn.Sequential(nn.Linear(WIDTH, WIDTH), Block())
+
+    placement = {"device_map": {"0": target.key, "1.up": "disk", "1": target.key}, "preload": [Block]}
+    nets, x = twins(build, tmp_path, target, **placement), target.randn(3, WIDTH).double()
+    for net in nets:
+        torch.manual_seed(1)
+        net[1] = nn.Tanh()
+        net.append(nn.Linear(WIDTH, 3).to(target.device)).double()
+    assert_same(*(net(x) for net in nets))
+    assert offloaded(nets[1]) == ["2.weight", "2.bias"]
+
+
 @pytest.mark.usefixtures("no_garbage")
 def test_residents_give_way_to_an_update_in_a_wider_type(tmp_path, target):
     def build():

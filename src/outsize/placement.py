@@ -61,10 +61,11 @@ def make_plan(
 
 
 def _request(model: nn.Module, inventory: Inventory, options: Options) -> Request:
-    options.preload.require_in(model, "preload")
-    if options.keep_together:
-        options.keep_together.require_in(model, "keep_together")
     weights = [weight for weight, _ in inventory]
+    if not options.is_remembered:
+        options.preload.require_in(model, "preload")
+        if options.keep_together:
+            options.keep_together.require_in(model, "keep_together")
     activations = Activations.of(model, weights)
 
     def plan_within(weights: Sequence[Weight], budget: Budget) -> Plan:
@@ -74,7 +75,9 @@ def _request(model: nn.Module, inventory: Inventory, options: Options) -> Reques
                 return plan_pipeline(planner, weights, options.device_map, model.likely_busy)
             return planner.automatic(weights, options.device_map)
         names = {name for name, _ in model.named_modules(remove_duplicate=False)}
-        return planner.explicit(weights, follow_map(weights, options.device_map, names))
+        return planner.explicit(
+            weights, follow_map(weights, options.device_map, names, exact=not options.is_remembered)
+        )
 
     request = Request(weights, options, _held_by(model, inventory), plan_within)
     if options.draft is None:
@@ -188,7 +191,7 @@ class _Conversion:
         self._model = weakref.ref(model)
         # The components of a pipeline share a budget, so they are placed together, and move together.
         self._siblings = weakref.WeakValueDictionary(whole.named_children() if isinstance(whole, Components) else ())
-        self._options = options
+        self._options = dataclasses.replace(options, is_remembered=True)
         self._limits = options.max_memory if isinstance(options.max_memory, dict) else {}
 
     def __reduce__(self) -> Any:

@@ -81,13 +81,19 @@ def _in_proportion(
     return chosen
 
 
-def follow_map(weights: Sequence[Weight], device_map: Mapping[str, Tier], modules: set[str]) -> list[Tier]:
-    """The tier that an explicit map gives each weight: that of the longest name that covers it."""
+def follow_map(
+    weights: Sequence[Weight], device_map: Mapping[str, Tier], modules: set[str], *, exact: bool
+) -> list[Tier]:
+    """The tier that an explicit map gives each weight: that of the longest name that covers it.
+
+    Unless the map must be `exact`, a weight that it leaves out takes the slowest tier that it names.
+    """
     known = modules.union(*(weight.names for weight in weights))
-    if unknown := [name for name in device_map if name not in known]:
+    if exact and (unknown := [name for name in device_map if name not in known]):
         raise PlanError(f"device_map names {with_nearest(unknown[0], known)}, which is not in the model.")
     tiers: list[Tier] = []
     left_out = []
+    slowest: Tier = max(device_map.values(), key=_slowness) if device_map else "disk"
     for weight in weights:
         found = []
         for name in weight.names:
@@ -97,12 +103,17 @@ def follow_map(weights: Sequence[Weight], device_map: Mapping[str, Tier], module
                 found.append(device_map[name])
         if not found and weight.role is not Role.FIXED:
             left_out.append(weight.names[0])
+            found.append(slowest)
         # Tied names that disagree take the fastest of their tiers.
-        tiers.append(min(found, key=lambda tier: (tier == "disk", tier == "cpu"), default="disk"))
-    if left_out:
+        tiers.append(min(found, key=_slowness, default="disk"))
+    if exact and left_out:
         more = f" and {len(left_out) - 1} more" if len(left_out) > 1 else ""
         raise PlanError(f'device_map leaves out {left_out[0]!r}{more}. Name them, or give a default under "".')
     return tiers
+
+
+def _slowness(tier: Tier) -> tuple[bool, bool]:
+    return tier == "disk", tier == "cpu"
 
 
 def devices_for_tiers(weights: Sequence[Weight], tiers: Sequence[Tier], home: Device) -> list[Device]:

@@ -68,6 +68,7 @@ class Options:
     offload_dir: Path | None
     weights_only: bool = False  # `max_memory` limits resident weights, as in Accelerate, and the budget is what is free
     draft: str | None = None
+    is_remembered: bool = False  # from an earlier placement, since which modules may have come and gone
 
     @staticmethod
     def parse(**placement: Unpack[Placement]) -> "Options":
