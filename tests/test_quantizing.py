@@ -6,6 +6,7 @@ import gc
 import importlib.util
 import json
 import os
+import pickle
 import signal
 import sys
 import threading
@@ -215,10 +216,11 @@ def test_a_compressed_checkpoint_is_saved_with_the_codes_that_it_came_with(tmp_p
 
 
 @pytest.mark.parametrize("name", ["LlamaForCausalLM", "MixtralForCausalLM"])
-def test_block_fp8_that_transformers_has_decoded_is_saved_dense(tmp_path, name):
+@pytest.mark.parametrize("device_map", ["disk", "cpu"])
+def test_block_fp8_that_transformers_has_decoded_is_saved_dense(tmp_path, name, device_map):
     model_class = saved(tmp_path, name)
     make_quantized(tmp_path, "fp8")
-    model = outsize.from_pretrained(tmp_path, device_map="disk")
+    model = outsize.from_pretrained(tmp_path, device_map=device_map)
     model.save_pretrained(tmp_path)
     assert "quantization_config" not in json.loads((tmp_path / "config.json").read_text())
     assert_same(generated(model_class.from_pretrained(tmp_path), TOKENS), generated(model, TOKENS))
@@ -308,6 +310,88 @@ def test_ctrl_c_while_residents_are_replaced_leaves_the_model_wholly_quantized(t
         outsize.quantize(model, "fp8-dynamic")
     assert_same(generated(model, TOKENS), generated(model_class.from_pretrained(tmp_path / "plain"), TOKENS))
     outsize.quantize(model, "fp8-dynamic")  # it is still placed
+
+
+def quantized_model(folder, how, device_map="cpu"):
+    """Its checkpoint is in `folder / "fp8"`."""
+    saved(folder / "source")
+    model = outsize.quantize(outsize.from_pretrained(folder / "source", device_map=device_map), "fp8-dynamic")
+    model.save_pretrained(folder / "fp8")
+    return model if how == "here" else outsize.from_pretrained(folder / "fp8", device_map=device_map)
+
+
+@pytest.mark.parametrize("how", ["here", "loaded"])
+def test_decoded_weights_are_never_saved_under_a_config_that_calls_them_codes(tmp_path, how):
+    model = quantized_model(tmp_path, how)
+    around = outsize.from_pretrained(tmp_path / "source", device_map="cpu")
+    outsize.quantize(around.model, "fp8-dynamic")
+    for unknown in (model.model, copy.deepcopy(model.model), around):
+        with pytest.raises(outsize.CheckpointError, match="the whole model"):
+            unknown.save_pretrained(tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+    outsize.quantize(around, "fp8-dynamic").save_pretrained(tmp_path / "out")
+    assert_same(generated(type(around).from_pretrained(tmp_path / "out"), TOKENS), generated(around, TOKENS))
+
+
+@pytest.mark.parametrize("how", ["here", "loaded"])
+def test_a_pickle_that_would_compute_differently_is_refused(tmp_path, how):
+    model = quantized_model(tmp_path, how, "disk")
+    for part in (model, model.model.layers[0]):
+        with pytest.raises(outsize.OutsizeError, match="Use save_pretrained"):
+            pickle.dumps(part)
+
+
+def test_a_model_with_only_its_weights_quantized_is_pickled(tmp_path):
+    saved(tmp_path)
+    make_quantized(tmp_path, "int4")
+    model = outsize.from_pretrained(tmp_path, device_map="disk")
+    twin = pickle.loads(pickle.dumps(model))
+    assert_same(generated(twin, TOKENS), generated(model, TOKENS))
+    with pytest.raises(outsize.CheckpointError, match="not known here"):
+        twin.save_pretrained(tmp_path / "out")
+
+
+@pytest.mark.parametrize("device_map", ["disk", "cpu"])
+@pytest.mark.parametrize("scheme", ["here", "int8", "fp8-block"])
+def test_load_state_dict_decodes_a_quantized_checkpoint(tmp_path, scheme, device_map):
+    if scheme == "here":
+        model = quantized_model(tmp_path, scheme, device_map)
+    else:
+        saved(tmp_path / "fp8")
+        make_quantized(tmp_path / "fp8", scheme)
+        model = outsize.from_pretrained(tmp_path / "fp8", device_map=device_map)
+    state, name = stored(tmp_path / "fp8"), "model.layers.0.mlp.up_proj.weight"
+    model.get_parameter(name).data.zero_()
+    with pytest.raises(outsize.CheckpointError, match="without its scale"):
+        model.load_state_dict({name: state[name]}, strict=False)
+    model.load_state_dict(state, strict=False)
+    assert state[name].itemsize == 1
+    assert_same(generated(model, TOKENS), generated(type(model).from_pretrained(tmp_path / "fp8"), TOKENS))
+    model.save_pretrained(tmp_path / "out")
+    assert_same_weights(stored(tmp_path / "out"), state)
+
+
+def test_a_variant_may_not_give_the_main_checkpoint_a_config_of_another_format(tmp_path):
+    model = quantized_model(tmp_path, "loaded", "disk")
+    dense = outsize.from_pretrained(tmp_path / "source", device_map="disk")
+    for saver, folder in ((model, tmp_path / "source"), (dense, tmp_path / "fp8")):
+        before = {path: path.read_bytes() for path in folder.iterdir()}
+        with pytest.raises(outsize.CheckpointError, match="share one config"):
+            saver.save_pretrained(folder, variant="other")
+        assert {path: path.read_bytes() for path in folder.iterdir()} == before
+    for saver in (model, quantized_model(tmp_path / "again", "here")):
+        saver.save_pretrained(tmp_path / "fp8", variant="other")
+        reloaded = type(model).from_pretrained(tmp_path / "fp8", variant="other")
+        assert_same(generated(reloaded, TOKENS), generated(saver, TOKENS))
+
+
+def test_a_copy_is_quantized_under_the_originals_map_and_into_its_folder(tmp_path):
+    names = saved(tmp_path / "source").from_pretrained(tmp_path / "source").state_dict()
+    placement = {"device_map": dict.fromkeys(names, "disk"), "offload_dir": tmp_path / "offload"}
+    model = outsize.quantize(copy.deepcopy(outsize.from_pretrained(tmp_path / "source", **placement)), "fp8-dynamic")
+    assert nbytes(tmp_path / "offload") > 0.3 * nbytes(tmp_path / "source") and not (tmp_path / "cache").exists()
+    model.save_pretrained(tmp_path / "out")
+    assert_same(generated(model, TOKENS), generated(type(model).from_pretrained(tmp_path / "out"), TOKENS))
 
 
 def test_only_a_whole_transformers_model_can_be_quantized(tmp_path):

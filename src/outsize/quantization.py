@@ -70,7 +70,10 @@ def _overwrite(weights: Weights, values: Checkpoint) -> None:
 
 def _require_quantizable(model: Any, *, is_placed: bool) -> None:
     if is_a(model, "peft.peft_model", "PeftModel") or getattr(model, "_hf_peft_config_loaded", False):
-        raise OutsizeError("This model has an adapter. Merge it first, with peft's merge_and_unload.")
+        raise OutsizeError(
+            "This model has an adapter. Merge it first: peft.PeftModel.from_pretrained(base, adapter) has "
+            "merge_and_unload for that."
+        )
     if not is_a(model, "transformers.modeling_utils", "PreTrainedModel"):
         raise OutsizeError(f"The compressed-tensors format is for transformers models, not a {type(model).__name__}.")
     require_same_modules(model)
@@ -78,7 +81,10 @@ def _require_quantizable(model: Any, *, is_placed: bool) -> None:
         if weight.is_meta:
             raise OutsizeError(f"{name!r} has no value to quantize. Load the model with outsize.from_pretrained.")
         if isinstance(weight, Storageless) and not is_placed:
-            raise OutsizeError(f"{name!r} was offloaded as part of another model. Quantize that model, with ignore.")
+            raise OutsizeError(
+                f"{name!r} was offloaded as part of another model. Quantize that model, with ignore, or place this "
+                "one by itself with outsize.dispatch."
+            )
         if (
             weight.ndim > 1
             and name.endswith(("weight", "weight_packed"))
@@ -152,7 +158,8 @@ def _stored_layers(model: nn.Module, name: str, weight: torch.Tensor) -> list[st
 
 
 def _encode(model: nn.Module, weights: Weights, scheme: Scheme) -> tuple[Checkpoint, Checkpoint]:
-    spill = next((runtime.spill for runtime in runtimes_in(model)), Spill(None))
+    options = options_of(model)  # a copy of a model has these, but no runtime
+    spill = next((runtime.spill for runtime in runtimes_in(model)), Spill(options.offload_dir if options else None))
     total = sum(weight.numel() for weight in weights.values())  # a byte for each code
     with conveyor_for(model) as conveyor, byte_progress("Quantizing", total) as advance:
         return scheme.encode({name: view_of(weight) for name, weight in weights.items()}, conveyor, spill, advance)

@@ -1,7 +1,9 @@
 """What a checkpoint holds, by the conventions of torch, transformers and diffusers. Nothing here reads a weight."""
 
 import copy
+import json
 from collections.abc import Callable, Hashable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -48,6 +50,8 @@ def of_diffusers(model: Any, arguments: Mapping[str, Any]) -> Contents:
 def of_transformers(model: Any, arguments: Mapping[str, Any]) -> Contents:
     if getattr(model, "_hf_peft_config_loaded", False):
         return _of_adapter(model, arguments)
+    if arguments["variant"]:
+        _require_config_can_be_shared(model, Path(arguments["save_directory"]).expanduser())
     given, ignored = arguments["state_dict"], model._keys_to_ignore_on_save or ()
     state = _checked(model.state_dict() if given is None else given)
     state = _without_ties(model, {name: tensor for name, tensor in state.items() if name not in ignored})
@@ -63,6 +67,22 @@ def as_originally_stored(model: Any, tensors: Checkpoint) -> Checkpoint:
     from transformers.core_model_loading import revert_weight_conversion
 
     return _views(revert_weight_conversion(model, {name: StoredTensor.of(view) for name, view in tensors.items()}))
+
+
+def _require_config_can_be_shared(model: Any, folder: Path) -> None:
+    """A variant replaces the main checkpoint's config. Under the wrong one, loaders mix up codes and values."""
+    with suppress(OSError, json.JSONDecodeError):  # there is no checkpoint to spoil
+        configs = (json.loads((folder / "config.json").read_bytes()), model.config.to_dict())
+        earlier, new = ((config.get("quantization_config") or {}) for config in configs)
+        if any(earlier.get(key) != new.get(key) for key in ("quant_method", "format")) and _has_main_weights(folder):
+            raise CheckpointError(
+                f"Variants share one config, and the checkpoint in {str(folder)!r} is not quantized as this model is. "
+                "Save to another folder."
+            )
+
+
+def _has_main_weights(folder: Path) -> bool:
+    return bool(Naming("model").found_in(folder)) or any(folder.glob("pytorch_model.bin*"))
 
 
 def _of_adapter(model: Any, arguments: Mapping[str, Any]) -> Contents:

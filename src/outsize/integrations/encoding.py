@@ -9,6 +9,7 @@ from torch import nn
 from outsize.checkpoint.folder import Checkpoint
 from outsize.checkpoint.source import join
 from outsize.errors import CheckpointError
+from outsize.integrations.decoded import is_decoded, mark_layers
 from outsize.runtime.contents import conveyor_for
 
 _ATTRIBUTE = "_outsize_encoding"
@@ -28,6 +29,7 @@ class Encoding:
 
     def attach(self, model: nn.Module) -> None:
         vars(model)[_ATTRIBUTE] = self
+        mark_layers(model)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Encoding":
         return self
@@ -44,7 +46,7 @@ def split_encoded(model: nn.Module, tensors: Checkpoint) -> tuple[Checkpoint, Ch
     """The tensors that are stored as they are, and the entries that stand for all the others."""
     encoding = Encoding.of(model)
     if encoding is None:
-        if any(getattr(module, "quantization_status", None) == "decompressed" for module in model.modules()):
+        if any(map(is_decoded, model.modules())):
             raise CheckpointError(
                 "These weights are decoded, and their quantized form is not known here. Save the whole model that was "
                 "loaded, or call outsize.quantize on it."

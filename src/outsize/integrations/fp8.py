@@ -15,6 +15,7 @@ from outsize.checkpoint.source import View, join
 from outsize.checkpoint.spill import Spill
 from outsize.checkpoint.stored import StoredTensor
 from outsize.errors import OutsizeError
+from outsize.integrations.decoded import unmark_layer
 from outsize.transfer.conveyor import Conveyor
 from outsize.transfer.reader import BLOCK
 
@@ -123,3 +124,4 @@ def forget_quantization(model: Any) -> None:
         if hasattr(module, "quantization_scheme"):
             library.QuantizationMetadata.clear_quantization(module)
             vars(module).pop("quantization_status", None)
+            unmark_layer(module)

@@ -19,6 +19,7 @@ from outsize.checkpoint.storageless import Storageless
 from outsize.errors import CheckpointError
 from outsize.integrations import conventions
 from outsize.integrations.conventions import Contents
+from outsize.integrations.decoded import has_marked_layers
 from outsize.integrations.encoding import Encoding
 from outsize.planning.sizes import format_size, parse_size
 from outsize.progress import byte_progress
@@ -71,7 +72,8 @@ def _streaming(original: Callable[..., None], describe: Describe) -> Callable[..
         bound.apply_defaults()
         arguments = bound.arguments
         tensors = (*self.parameters(), *self.buffers(), *(arguments.get("state_dict") or {}).values())
-        if not (_is_asked_for.get() or Encoding.of(self) or any(isinstance(item, Storageless) for item in tensors)):
+        is_quantized = Encoding.of(self) or has_marked_layers(self)
+        if not (_is_asked_for.get() or is_quantized or any(isinstance(item, Storageless) for item in tensors)):
             return original(self, *args, **kwargs)
         _require_supported(arguments)
         shard_bytes = parse_size(arguments["max_shard_size"], "max_shard_size")
