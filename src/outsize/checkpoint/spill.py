@@ -1,6 +1,7 @@
 """Holds the weights that must leave memory and exist in no checkpoint."""
 
 import atexit
+import ctypes
 import itertools
 import os
 import shutil
@@ -103,5 +104,7 @@ def _write_pieces(pieces: Iterable[torch.Tensor], path: Path) -> torch.dtype:
 
 def _append(file: BinaryIO, elements: torch.Tensor) -> torch.dtype:
     for part in elements.view(torch.uint8).split(BUFFERED.nbytes):
-        file.write(part.to("cpu", copy=True).numpy().data)
+        on_host = part.cpu().contiguous()
+        # `numpy` would leave a resident weight's storage unable to resize.
+        file.write((ctypes.c_char * len(on_host)).from_address(on_host.data_ptr()))
     return elements.dtype

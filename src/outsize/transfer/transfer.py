@@ -13,7 +13,7 @@ from outsize.accelerator import Device
 from outsize.checkpoint.source import FileRange, InMemory, Source
 from outsize.planning.staging import SLOT_PADDING, Staging
 from outsize.transfer.link import Link
-from outsize.transfer.memory import HostBuffer
+from outsize.transfer.memory import HostBuffer, prefer_huge_pages
 from outsize.transfer.page_cache import Mapping as FileMapping
 from outsize.transfer.reader import BLOCK, Read, Reader
 from outsize.transfer.ring import Ring, Slot
@@ -23,6 +23,7 @@ _MOST_REMEMBERED = 100_000
 _SMALLEST_IN_PLACE = 64 * 1024
 # The CPU's float32 kernels round differently below 16-byte alignment, which is worth a copy unless that is dear.
 _SMALLEST_MISALIGNED = 2 * 1024 * 1024
+_ALWAYS_NEW_PAGES = 32 * 1024 * 1024  # below this size, glibc uses freed memory again
 
 
 @dataclass
@@ -165,6 +166,8 @@ class Transfer:
         """The elements in new host memory, past the rings: for what is small and cannot be foreseen."""
         started = time.perf_counter()
         out = torch.empty(source.numel, dtype=source.dtype, device="cpu")
+        if out.nbytes >= _ALWAYS_NEW_PAGES:
+            prefer_huge_pages(out)
         self.reader.read(source, out)
         self.traffic.bytes_read += source.file_bytes
         self.traffic.stall_seconds += time.perf_counter() - started
