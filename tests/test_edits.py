@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from models import WIDTH, Block, Net, Target, assert_close, assert_same, offloaded, twins
 from torch import nn
+from torch.testing._internal.two_tensor import TwoTensor
 
 import outsize
 
@@ -259,6 +260,13 @@ def test_a_part_of_a_model_is_cast_and_stays_offloaded_and_tied(tmp_path, target
             part.to(torch.float64)
     assert offloaded(model) == lazy and model.head.weight is model.embed.weight
     assert_close(model(tokens), plain(tokens), 1e-12)
+
+
+def test_assigning_a_tensor_without_memory_of_its_own_fails_and_changes_nothing(tmp_path):
+    plain, model = twins(lambda: nn.Linear(8, 8), tmp_path, Target("cpu"), device_map="disk")
+    with pytest.raises(RuntimeError, match="tensor subclasses"):
+        model.weight.data = TwoTensor(torch.ones(8, 8), torch.ones(8, 8))
+    assert_same(model.state_dict(), plain.state_dict())
 
 
 def test_a_model_is_cast_though_its_map_names_other_modules_than_it_has_now(tmp_path, target):

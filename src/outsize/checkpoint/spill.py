@@ -104,7 +104,8 @@ def _write_pieces(pieces: Iterable[torch.Tensor], path: Path) -> torch.dtype:
 
 def _append(file: BinaryIO, elements: torch.Tensor) -> torch.dtype:
     for part in elements.view(torch.uint8).split(BUFFERED.nbytes):
-        on_host = part.cpu().contiguous()
-        # `numpy` would leave a resident weight's storage unable to resize.
-        file.write((ctypes.c_char * len(on_host)).from_address(on_host.data_ptr()))
+        if type(part) is torch.Tensor and part.is_cpu and part.is_contiguous():  # a subclass may have no memory
+            file.write((ctypes.c_char * len(part)).from_address(part.data_ptr()))
+        else:  # a copy, since `numpy` leaves a storage unable to resize
+            file.write(part.to("cpu", copy=True).numpy().data)
     return elements.dtype
