@@ -1,9 +1,7 @@
 """What a checkpoint holds, by the conventions of torch, transformers and diffusers. Nothing here reads a weight."""
 
 import copy
-import json
 from collections.abc import Callable, Hashable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -13,7 +11,9 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from outsize.checkpoint.file import WeightFile
 from outsize.checkpoint.folder import Checkpoint
+from outsize.checkpoint.header import parse_object
 from outsize.checkpoint.layout import Layout
 from outsize.checkpoint.shards import Naming
 from outsize.checkpoint.storageless import Storageless
@@ -71,14 +71,17 @@ def as_originally_stored(model: Any, tensors: Checkpoint) -> Checkpoint:
 
 def _require_config_can_be_shared(model: Any, folder: Path) -> None:
     """A variant replaces the main checkpoint's config. Under the wrong one, loaders mix up codes and values."""
-    with suppress(OSError, json.JSONDecodeError):  # there is no checkpoint to spoil
-        configs = (json.loads((folder / "config.json").read_bytes()), model.config.to_dict())
-        earlier, new = ((config.get("quantization_config") or {}) for config in configs)
-        if any(earlier.get(key) != new.get(key) for key in ("quant_method", "format")) and _has_main_weights(folder):
-            raise CheckpointError(
-                f"Variants share one config, and the checkpoint in {str(folder)!r} is not quantized as this model is. "
-                "Save to another folder."
-            )
+    try:
+        file = WeightFile(folder / "config.json")
+        stored = parse_object(file, 0, file.size)
+    except CheckpointError:  # there is no checkpoint to spoil
+        return
+    earlier, new = ((config.get("quantization_config") or {}) for config in (stored, model.config.to_dict()))
+    if any(earlier.get(key) != new.get(key) for key in ("quant_method", "format")) and _has_main_weights(folder):
+        raise CheckpointError(
+            f"Variants share one config, and the checkpoint in {str(folder)!r} is not quantized as this model is. "
+            "Save to another folder."
+        )
 
 
 def _has_main_weights(folder: Path) -> bool:
